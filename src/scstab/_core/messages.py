@@ -32,3 +32,9 @@ def join_words(words: Iterable[str]) -> str:
 def format_count(number: int, noun: str) -> str:
     """Return ``1 run`` or ``2,000 runs``."""
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def format_letters(index: int) -> str:
+    """Return ``a`` to ``z`` for 0 to 25, then ``aa``, ``ab`` and so on."""
+    quotient, remainder = divmod(index, 26)
+    return (format_letters(quotient - 1) if quotient else "") + chr(ord("a") + remainder)

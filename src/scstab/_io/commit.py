@@ -83,9 +83,13 @@ def commit_result(
     obsm: Mapping[str, Any] | None = None,
     references: Mapping[str, Any] | None = None,
     *,
+    unmanaged_obsm: Mapping[str, Any] | None = None,
     copy: bool,
 ) -> AnnData | None:
-    """Replace the result under ``key``. Return the copy if ``copy`` is set, and else ``None``."""
+    """Replace the result under ``key``. Return the copy if ``copy`` is set, and else ``None``.
+
+    ``unmanaged_obsm`` is written in the same transaction, but is not removed with the result.
+    """
     obsm = dict(obsm or {})
     check_slots_free(adata, key, result_type, obs, obsm)
     removed = _list_removable_slots(adata, key)
@@ -107,6 +111,7 @@ def commit_result(
     }
     uns = {key: {**entry, "params": entry["params"] | bookkeeping}}
     uns |= _update_references(adata, removed["obs"], references or {})
+    obsm.update(unmanaged_obsm or {})
     return _replace_slots(adata, removed, {"obs": obs, "obsm": obsm, "uns": uns}, copy)
 
 

@@ -12,7 +12,6 @@ import pandas as pd
 from anndata import AnnData
 
 from .._analysis.outcomes import classify_outcomes
-from .._analysis.sweep.rule import Rejection
 from .._core.arrays import compute_digest, load_dense, load_into_memory
 from .._core.labels import Labels, encode_labels
 from .._core.states import CONTROL, EXTERNAL_ENGINE, ResultType, is_control
@@ -48,9 +47,9 @@ _V2_SWEEP_COLUMNS = {
 }
 _V2_SWEEP_REASONS = {
     "too few cells in clusters that hold": "low mean Jaccard",
-    "no gap between its clusters": Rejection.NOT_SEPARATED.value,
-    "too many clusters to look for gaps": Rejection.TOO_MANY_CLUSTERS.value,
-    "too close to the null": Rejection.NEAR_NULL.value,
+    "no gap between its clusters": "not separated",
+    "too many clusters to look for gaps": "too many clusters",
+    "too close to the null": "near the null",
     "too little gain over coarser ones": "little gain",
 }
 

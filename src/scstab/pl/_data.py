@@ -13,6 +13,7 @@ from .._analysis.flow import build_flow_table
 from .._analysis.result import Result
 from .._core.arrays import load_dense, load_into_memory
 from .._core.labels import encode_labels
+from .._core.messages import format_letters
 from .._input.representations import (
     find_embedding_key,
     get_representation,
@@ -20,7 +21,7 @@ from .._input.representations import (
 )
 from .._io.slots import read_column
 from .._text.names import format_perturbation
-from ._labels import format_letters, truncate_text
+from ._labels import truncate_text
 
 type Colours = Mapping[str, Any]
 """A matplotlib colour for each cluster name."""

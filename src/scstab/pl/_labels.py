@@ -92,12 +92,6 @@ def format_compact(value: float) -> str:
     return sign + ("1" if text == "1.00" else text.removeprefix("0"))
 
 
-def format_letters(index: int) -> str:
-    """Return ``a`` to ``z`` for 0 to 25, then ``aa``, ``ab`` and so on."""
-    quotient, remainder = divmod(index, 26)
-    return (format_letters(quotient - 1) if quotient else "") + chr(ord("a") + remainder)
-
-
 def format_reference(result: Result) -> str:
     """Return the name of the reference, followed by that of the annotation if there is one."""
     name = truncate_text(result.reference_name, 24)

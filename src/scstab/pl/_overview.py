@@ -6,7 +6,7 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 
 from .._analysis.merging import Merging
-from .._core.messages import format_count
+from .._core.messages import format_count, format_letters
 from .._input.accessors import SlotKey, accept_accessors
 from .._summary.opening import open_result
 from .._summary.result import ResultSummary
@@ -15,7 +15,7 @@ from ._clusters import RecoveryChart, list_worst_clusters
 from ._data import find_embedding, read_cluster_colours
 from ._embedding import create_cell_score_panel
 from ._embedding_view import EmbeddingView
-from ._labels import format_letters, format_reference, list_caveats
+from ._labels import format_reference, list_caveats
 from ._layout import PlotResult, draw_figure, show_or_return
 from ._scores import create_histogram_panel
 

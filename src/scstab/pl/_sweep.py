@@ -12,10 +12,11 @@ from matplotlib.collections import LineCollection
 from matplotlib.patches import Patch
 
 from .._analysis.sweep.rule import Rejection
+from .._core.messages import format_letters
 from .._input.accessors import SlotKey, accept_accessors
 from .._summary.sweep import SweepSummary, find_majority_labels, open_sweep
 from . import _style
-from ._labels import format_letters, measure_width, truncate_names, truncate_text
+from ._labels import measure_width, truncate_names, truncate_text
 from ._layout import Colorbar, Panel, PlotResult, draw_figure, show_or_return
 from ._style import BLACK, BLUE, GREY, LIGHT_GREY, PAGE_WIDTH, SCORE_COLORMAP, SMALL, create_handle
 
