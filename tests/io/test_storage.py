@@ -183,7 +183,7 @@ def test_old_format_opens_and_accepts_new_runs(path, tmp_path):
     )
 
 
-@pytest.mark.parametrize("name", ["v1_d8ad189", "v2_8686cc2"])
+@pytest.mark.parametrize("name", ["v1_d8ad189", "v2_8686cc2", "v3_f844500", "refitted_v3_f844500"])
 def test_old_format_gives_numbers_that_its_release_read(name):
     path = Path(__file__).parents[1] / "stored" / name
     adata = read_fixture(path.with_suffix(".h5ad"))
@@ -195,12 +195,15 @@ def test_old_format_gives_numbers_that_its_release_read(name):
         "snc": ["steadiness", "cohesiveness"],
         "sweep": ["resolution", "n_clusters", "ari_min", "ari_median", "null_ari", "passes"],
         "markers": ["cluster", "gene", "rank", "score", "n_kept", "n_broke", "rank_worst"],
+        "grid_search": ["n_pcs", "n_neighbors", "resolution", "n_clusters", "subsample_ari"],
     }
+    new_names = {"stayed": "recovery_rate", "n_broke": "n_not_recovered"}
     for reader, stored in json.loads(path.with_suffix(".json").read_text()).items():
-        expected = pd.DataFrame(stored["data"], columns=stored["columns"])[measured_columns[reader]]
-        expected = expected.rename(
-            columns={"stayed": "recovery_rate", "n_broke": "n_not_recovered"}
-        )
+        expected = pd.DataFrame(stored["data"], columns=stored["columns"]).rename(columns=new_names)
+        columns = [new_names.get(column, column) for column in measured_columns[reader]]
+        if name.startswith("refitted") and reader == "cells":
+            columns[-1] = "ecs_integration_seed"
+        expected = expected[columns]
         actual = getattr(scstab.get, reader)(adata).reset_index()[expected.columns]
         pd.testing.assert_frame_equal(
             actual, expected, check_dtype=False, check_categorical=False, obj=reader
