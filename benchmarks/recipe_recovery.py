@@ -32,10 +32,10 @@ from sklearn.cluster import KMeans
 from sklearn.metrics import adjusted_rand_score
 
 import scstab
-from scstab._core.reference import Reference
-from scstab._core.runs import make_unchanged_run
 from scstab._execute.engines import FAST_ENGINE
 from scstab._execute.runner import execute_runs
+from scstab._runs.reference import Reference
+from scstab._runs.runs import make_unchanged_run
 from scstab.tl._recipe import resolve_reference
 
 Scores = Iterator[tuple[str, bool]]

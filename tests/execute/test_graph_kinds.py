@@ -29,17 +29,17 @@ from support import (
 
 import scstab
 from scstab import Recipe
-from scstab._core.reference import build_recipe
-from scstab._core.runs import make_unchanged_run
+from scstab._core.recipe import build_recipe
 from scstab._execute.engines import FAST_ENGINE
 from scstab._execute.fast import get_full_graph, prepare_graph
-from scstab._execute.graphs import build_from_search, build_graph, search_for_graph
 from scstab._execute.runner import execute_runs
 from scstab._input.clustering import read_clustering_inputs
 from scstab._input.dataset import make_dataset
 from scstab._kernels.graph import graph_from_sparse
 from scstab._kernels.leiden import join_singletons, run_leiden
 from scstab._reference.graphs import list_stored_graphs
+from scstab._runs.runs import make_unchanged_run
+from scstab.stages._graphs import build_from_search, build_graph, search_for_graph
 
 N_PCS = 7
 SEARCH = {"use": A.obsm["X_pca"], "n_pcs": N_PCS}

@@ -21,8 +21,8 @@ from support import (
 
 import scstab
 from scstab._core.labels import encode_labels
-from scstab._core.runs import make_unchanged_run
 from scstab._execute.replay import list_replay_variants, replay_partitions
+from scstab._runs.runs import make_unchanged_run
 
 HIGH_RESOLUTION = 3.0  # so that every seed gives other clusters
 

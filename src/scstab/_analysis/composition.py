@@ -9,7 +9,7 @@ import pandas as pd
 
 from .._core.arguments import validate_proportion
 from .._core.messages import emit_warning, format_count
-from .._core.runs import get_function_name
+from .._core.names import get_function_name
 from .._core.states import Separation
 from .._core.threads import split_range
 from .boundaries import Boundaries

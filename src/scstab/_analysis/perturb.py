@@ -8,8 +8,7 @@ import numpy as np
 
 from .._core.labels import to_numbered_categorical
 from .._core.messages import emit_warning
-from .._core.reference import Reference
-from .._core.runs import Plan, Run, make_unchanged_run, reserve_unique_name
+from .._core.names import reserve_unique_name
 from .._core.states import PerturbationKind, Reproduction, get_worst_reproduction
 from .._execute.controls import SLOW_ENGINE_SEED_COUNT, ExecutionPath, get_execution_path
 from .._execute.dataset import Dataset
@@ -27,6 +26,8 @@ from .._execute.task import Engine
 from .._preprocessing.pipeline import Pipeline
 from .._reference.check import assess_reruns
 from .._reference.functions import check_user_functions
+from .._runs.reference import Reference
+from .._runs.runs import Plan, Run, make_unchanged_run
 from .result import PerturbationInfo, Result, merge_results
 from .scoring import RunOutput, check_total_run_count, relabel_by_majority, score_runs
 from .snc import score_representations

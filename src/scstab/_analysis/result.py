@@ -11,7 +11,6 @@ import pandas as pd
 from .._core.arrays import compute_digest
 from .._core.labels import Labels
 from .._core.recipe import Recipe
-from .._core.reference import Reference
 from .._core.staleness import Staleness
 from .._core.states import (
     CELL_SCORES,
@@ -20,6 +19,7 @@ from .._core.states import (
     get_worst_reproduction,
     is_control,
 )
+from .._runs.reference import Reference
 from ..metrics._contingency import ContingencyTable
 
 _RUN_DTYPES = {

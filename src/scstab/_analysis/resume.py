@@ -6,12 +6,17 @@ from dataclasses import replace
 import numpy as np
 
 from .._core.messages import join_words, logger
-from .._core.recipe import NEIGHBOR_PARAMETERS, PREPROCESSING_PARAMETERS, REPLAY_PARAMETERS
-from .._core.reference import Parameters, Reference
+from .._core.recipe import (
+    NEIGHBOR_PARAMETERS,
+    PREPROCESSING_PARAMETERS,
+    REPLAY_PARAMETERS,
+    Parameters,
+)
 from .._core.staleness import Staleness
 from .._core.states import PerturbationKind, Reproduction
 from .._execute.controls import is_refit_control
 from .._preprocessing.parameters import list_step_names
+from .._runs.reference import Reference
 from .result import Result
 
 

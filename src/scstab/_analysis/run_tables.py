@@ -9,10 +9,10 @@ import numpy as np
 import pandas as pd
 
 from .._core.arguments import validate_choice, validate_list
+from .._core.names import reserve_unique_name
 from .._core.recipe import Recipe
-from .._core.reference import Reference
-from .._core.runs import reserve_unique_name
 from .._core.states import Source
+from .._runs.reference import Reference
 from ..metrics._contingency import ContingencyTable
 from .result import Result
 

@@ -8,10 +8,11 @@ import numpy as np
 import pandas as pd
 
 from .._core.labels import Labels
-from .._core.reference import Reference
-from .._core.runs import check_run_count, reserve_unique_name, slugify
+from .._core.names import reserve_unique_name, slugify
 from .._core.states import EXTERNAL_ENGINE, PerturbationKind, Reproduction
 from .._core.threads import map_in_threads
+from .._runs.reference import Reference
+from .._runs.runs import check_run_count
 from ..metrics._contingency import ClusterMatches, ContingencyTable
 from .outcomes import build_match_table
 from .result import PerturbationInfo, Result, build_run_table, merge_results

@@ -2,9 +2,9 @@
 
 import numpy as np
 
-from .._core.runs import Plan, Run, make_unchanged_run
 from .._core.states import PerturbationKind
 from .._execute.dataset import Dataset
+from .._runs.runs import Plan, Run, make_unchanged_run
 from ..metrics._snc import MIN_SNC_POINTS, PreparedCoordinates, compute_snc, prepare_coordinates
 
 _MAX_CELL_COUNT = 5_000

@@ -4,6 +4,8 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+from .states import Source
+
 PREPROCESSING_PARAMETERS = (
     *("target_sum", "log_base", "hvg_flavor", "hvg_cutoffs", "hvg_batch", "n_genes"),
     *("scale_zero_center", "max_value", "n_comps", "pca_zero_center"),
@@ -15,6 +17,15 @@ GRAPH_PARAMETERS = ("method", "prune", "graph_batch", "n_batches", "trim", "self
 """With ``NEIGHBOR_PARAMETERS``, these determine the graph that is built from coordinates."""
 REPLAY_PARAMETERS = ("flavor", "directed", "seeding", "edges_twice")
 """The parameters that only an exact replay can identify. The kernels ignore them."""
+
+
+class Parameter(NamedTuple):
+    value: Any
+    source: Source
+
+
+Parameters = dict[str, Parameter]
+Restriction = tuple[str, list[str]]
 
 
 class RepresentationShape(NamedTuple):
@@ -128,3 +139,9 @@ class Recipe(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(vars(self))
+
+
+def build_recipe(parameters: Parameters) -> Recipe:
+    """Return the flat view of ``parameters``, without those that it has no attribute for."""
+    names = parameters.keys() & Recipe.__dataclass_fields__.keys()
+    return Recipe(**{name: parameters[name].value for name in names})

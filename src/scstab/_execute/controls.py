@@ -3,12 +3,14 @@
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._core.reference import Reference
-from .._core.runs import Run, Thinning, get_function_name
+from .._core.names import get_function_name
 from .._core.states import CONTROL
 from .._perturbations.embedding import derive_integration_seed
 from .._perturbations.seed import list_seed_variants
 from .._preprocessing.pipeline import Pipeline
+from .._runs.reference import Reference
+from .._runs.runs import Run
+from ..stages._cells import Thinning
 from .engines import FAST_ENGINE
 from .task import Engine
 

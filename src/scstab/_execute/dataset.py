@@ -8,9 +8,9 @@ import numpy as np
 from scipy import sparse
 
 from .._core.recipe import Recipe
-from .._core.runs import Run
 from .._core.threads import SERIAL_BLAS
 from .._kernels.principal_components import compute_principal_axes
+from .._runs.runs import Run
 
 
 @dataclass(frozen=True, eq=False)

@@ -10,11 +10,11 @@ from anndata import AnnData
 
 from .._core.arrays import load_dense, validate_coordinates
 from .._core.labels import encode_labels
-from .._core.runs import Run, group_by_graph
 from .._core.scanpy_calls import LIBRARY_LOCK
 from .._core.threads import resolve_thread_count
 from .._preprocessing.expression import thin_matrix
 from .._preprocessing.pipeline import Pipeline
+from .._runs.runs import Run, group_by_graph
 from .copies import copy_for_user_function, replace_coordinates
 from .dataset import Dataset
 from .engines import FAST_ENGINE

@@ -7,8 +7,9 @@ from typing import Any
 from scipy import sparse
 
 from .._core.messages import quote_names
+from .._core.names import get_function_name
 from .._core.recipe import Recipe
-from .._core.runs import Run, get_function_name
+from .._runs.runs import Run
 from .fast import create_kernel_tasks
 from .function import create_function_tasks
 from .library import create_scanpy_tasks

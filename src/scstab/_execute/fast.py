@@ -6,13 +6,13 @@ from itertools import batched, chain
 import numpy as np
 
 from .._core.recipe import GRAPH_PARAMETERS
-from .._core.runs import Run, group_by_graph, make_unchanged_run
 from .._kernels.graph import Graph, graph_from_sparse, induce_subgraph
 from .._kernels.leiden import compute_locality_order, join_singletons, run_leiden
 from .._kernels.neighbors import Neighbors
 from .._kernels.visiting import MAX_NODES_IN_CACHE
+from .._runs.runs import Run, group_by_graph, make_unchanged_run
+from ..stages._graphs import DeepSearch, build_from_search, get_search_depth, search_for_graph
 from .dataset import Dataset
-from .graphs import DeepSearch, build_from_search, get_search_depth, search_for_graph
 from .task import Task
 
 _MAX_CONCURRENT_NEIGHBORS = 120_000_000

@@ -8,7 +8,7 @@ import numpy as np
 from anndata import AnnData
 
 from .._core.labels import encode_labels
-from .._core.runs import Run
+from .._runs.runs import Run
 from .copies import copy_for_user_function, replace_coordinates
 from .dataset import Dataset
 from .replay import use_igraph

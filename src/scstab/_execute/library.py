@@ -12,10 +12,10 @@ from scipy import sparse
 
 from .._core.errors import UnsupportedError
 from .._core.recipe import Recipe
-from .._core.runs import Run, group_by_graph
 from .._core.scanpy_calls import use_scanpy
+from .._runs.runs import Run, group_by_graph
+from ..stages._graphs import SCANPY_GRAPH_METHODS, build_graph
 from .dataset import Dataset
-from .graphs import SCANPY_GRAPH_METHODS, build_graph
 from .replay import replay_partitions, use_igraph
 from .scanpy_api import matches_scanpy_defaults
 from .task import Task

@@ -15,9 +15,9 @@ from .._core.interrupts import defer_interrupts
 from .._core.labels import Labels
 from .._core.messages import format_count, logger
 from .._core.recipe import Recipe
-from .._core.runs import Run
 from .._core.scanpy_calls import LIBRARY_LOCK
 from .._core.threads import resolve_thread_count
+from .._runs.runs import Run
 from .dataset import Dataset
 from .scanpy_api import (
     create_igraph_generator,

@@ -13,8 +13,8 @@ import joblib
 import numpy as np
 from tqdm import TqdmWarning
 
-from .._core.runs import Run
 from .._core.threads import SERIAL_BLAS
+from .._runs.runs import Run
 from .dataset import Dataset
 from .embedded import create_embedding_tasks
 from .task import Engine, Task

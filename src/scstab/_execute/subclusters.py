@@ -9,10 +9,10 @@ import numpy as np
 from .._core.errors import UnsupportedError
 from .._core.labels import overlay_partition, select_lineage
 from .._core.recipe import Recipe
-from .._core.reference import Step
-from .._core.runs import Run
 from .._perturbations.embedding import derive_integration_seed
 from .._preprocessing.pipeline import PCASteps, Pipeline
+from .._runs.reference import Step
+from .._runs.runs import Run
 from .dataset import Dataset
 from .engines import FAST_ENGINE
 from .runner import ProgressBar, execute_runs

@@ -4,7 +4,7 @@ import sys
 from collections.abc import Callable, Iterator
 from typing import Any, Literal, NamedTuple
 
-from .._core.runs import Run
+from .._runs.runs import Run
 from .dataset import Dataset
 
 

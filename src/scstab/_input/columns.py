@@ -7,7 +7,7 @@ from anndata import AnnData
 from .._core.arrays import load_into_memory
 from .._core.labels import Labels, encode_labels, is_continuous
 from .._core.messages import quote_names
-from .._core.reference import Restriction
+from .._core.recipe import Restriction
 from .._core.states import ResultType
 from .._io.layout import list_managed_slots
 from .._io.slots import read_column

@@ -32,7 +32,7 @@ def read_clustered_graph(
         graph = read_adjacency(adata, recipe.obsp)
         # PhenoGraph stores only the lower triangle.
         return graph + graph.T if recipe.method == GraphMethod.PHENOGRAPH else graph
-    from .._execute.graphs import build_graph
+    from ..stages._graphs import build_graph
 
     coordinates = _read_recipe_coordinates(adata, recipe) if coordinates is None else coordinates
     column = recipe.graph_batch

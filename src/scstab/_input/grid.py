@@ -13,8 +13,7 @@ from .._analysis.sweep.grid import (
     add_current_value,
     list_default_n_pcs,
 )
-from .._core.recipe import RepresentationShape
-from .._core.reference import build_recipe
+from .._core.recipe import RepresentationShape, build_recipe
 from .._io.references import load_current_reference
 from .._io.sweeps import find_current_resolution
 from .._preprocessing.inference import infer_pipeline

@@ -9,7 +9,7 @@ from anndata import AnnData
 from .._core.arguments import validate_list, validate_string
 from .._core.labels import Labels, encode_labels, is_continuous
 from .._core.messages import quote_names
-from .._core.runs import check_run_count
+from .._runs.runs import check_run_count
 from .columns import read_labels
 
 

@@ -12,8 +12,8 @@ from .._analysis.sweep.grid_search import RowPartition
 from .._analysis.sweep.subject import build_reference
 from .._core.arrays import load_dense
 from .._core.messages import emit_warning
-from .._core.reference import Parameter
-from .._core.runs import reserve_unique_name
+from .._core.names import reserve_unique_name
+from .._core.recipe import Parameter
 from .._core.states import ResultType, Source
 from .._execute.copies import copy_adata
 from .commit import commit_result

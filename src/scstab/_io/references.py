@@ -10,9 +10,9 @@ from anndata import AnnData
 
 from .._core.arrays import compute_digest, load_into_memory
 from .._core.labels import Labels, encode_labels
-from .._core.recipe import Recipe
-from .._core.reference import Parameter, Reference, Step
+from .._core.recipe import Parameter, Recipe
 from .._core.states import Source
+from .._runs.reference import Reference, Step
 from .fingerprints import Fingerprints, check_staleness, compute_fingerprints
 from .migrations import migrate_reference
 from .schema import (

@@ -12,8 +12,8 @@ from .._analysis.outcomes import MIN_JACCARD
 from .._analysis.result import Result
 from .._analysis.resume import list_alternative_representations
 from .._core.arrays import compute_digest
-from .._core.reference import Reference
 from .._core.states import CELL_SCORES, ResultType, Store
+from .._runs.reference import Reference
 from .commit import check_slots_free, commit_result
 from .references import encode_reference, encode_saved_reference, fingerprint_inputs
 from .schema import (

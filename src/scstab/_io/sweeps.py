@@ -13,8 +13,8 @@ from .._analysis.sweep.subject import SweepSubject
 from .._core.arrays import load_into_memory
 from .._core.labels import encode_labels
 from .._core.messages import quote_names
-from .._core.reference import Restriction
-from .._core.runs import reserve_unique_name
+from .._core.names import reserve_unique_name
+from .._core.recipe import Restriction
 from .._core.states import Reproduction, ResultType, Store
 from .commit import check_slots_free, commit_result
 from .entries import read_entry

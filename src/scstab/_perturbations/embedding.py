@@ -6,10 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from .._core.messages import join_words
-from .._core.reference import PreprocessingRecord, build_recipe
-from .._core.runs import get_function_name
+from .._core.names import get_function_name
+from .._core.recipe import build_recipe
 from .._preprocessing.parameters import list_step_names
 from .._preprocessing.pipeline import Pipeline
+from .._runs.reference import PreprocessingRecord
 
 _FIXED_COORDINATES = (
     "the stored coordinates (the preprocessing was not rerun) and the clustering settings"

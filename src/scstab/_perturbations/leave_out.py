@@ -5,9 +5,10 @@ import numpy as np
 from .._core.errors import UnsupportedError
 from .._core.labels import Labels
 from .._core.messages import format_count
+from .._core.names import slugify
 from .._core.recipe import Recipe
-from .._core.runs import Plan, Run, slugify
 from .._core.states import PerturbationKind
+from .._runs.runs import Plan, Run
 from .embedding import Embedding, derive_integration_seed
 from .subsample import get_min_cell_count
 

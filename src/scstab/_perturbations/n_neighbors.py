@@ -5,8 +5,8 @@ from dataclasses import replace
 from .._core.errors import UnsupportedError
 from .._core.messages import join_words
 from .._core.recipe import Recipe
-from .._core.runs import Plan, Run
 from .._core.states import PerturbationKind
+from .._runs.runs import Plan, Run
 
 
 def _describe_valid_range(n_cells: int) -> str:

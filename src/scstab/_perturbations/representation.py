@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 
 from .._core.errors import UnsupportedError
 from .._core.messages import join_words
+from .._core.names import slugify
 from .._core.recipe import Recipe, RepresentationShape
-from .._core.runs import Plan, Run, slugify
 from .._core.states import PerturbationKind
+from .._runs.runs import Plan, Run
 from .embedding import STORED_COORDINATES, Embedding, derive_integration_seed
 
 _PARAMETER_NOUNS = {

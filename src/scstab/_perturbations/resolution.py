@@ -4,8 +4,8 @@ from dataclasses import replace
 
 from .._core.messages import join_words
 from .._core.recipe import Recipe
-from .._core.runs import Plan, Run
 from .._core.states import PerturbationKind
+from .._runs.runs import Plan, Run
 
 _DEFAULT_FACTORS = (0.8, 0.9, 1.1, 1.2)
 

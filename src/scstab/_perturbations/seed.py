@@ -3,8 +3,8 @@
 from dataclasses import replace
 
 from .._core.recipe import Recipe
-from .._core.runs import Plan, Run
 from .._core.states import PerturbationKind
+from .._runs.runs import Plan, Run
 from .embedding import Embedding
 
 SEED_RUN_COUNT = 5

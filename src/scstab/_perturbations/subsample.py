@@ -7,8 +7,8 @@ import numpy as np
 from .._core.errors import UnsupportedError
 from .._core.messages import join_words
 from .._core.recipe import Recipe
-from .._core.runs import Plan, Run
 from .._core.states import GraphMethod, PerturbationKind
+from .._runs.runs import Plan, Run
 from .embedding import STORED_COORDINATES, Embedding, derive_integration_seed
 
 SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT = 0.8, 20

@@ -1,8 +1,9 @@
 """Plan the runs at a lower sequencing depth."""
 
 from .._core.recipe import Recipe
-from .._core.runs import Plan, Run, Thinning
 from .._core.states import PerturbationKind
+from .._runs.runs import Plan, Run
+from ..stages._cells import Thinning
 from .embedding import Embedding, derive_integration_seed
 from .subsample import format_percentages, list_run_names
 

@@ -8,9 +8,9 @@ from typing import Any, Literal
 import numpy as np
 from scipy import sparse
 
-from .._core.runs import Thinning
 from .._kernels.sparse_rows import ScaledRows
 from .._kernels.thinning import sample_binomial
+from ..stages._cells import Thinning
 
 MEDIAN: Literal["median"] = "median"
 """The ``target_sum`` that scanpy calls ``None``: the median of the cells' total counts."""

@@ -8,9 +8,9 @@ import numpy as np
 
 from .._core.errors import UnsupportedError
 from .._core.messages import emit_warning
-from .._core.reference import PreprocessingRecord
 from .._core.states import Source
 from .._core.threads import SERIAL_BLAS
+from .._runs.reference import PreprocessingRecord
 from .expression import MEDIAN, Expression, invert_log_normalization
 from .fitting import CHECKED_COMPONENT_COUNT, MAX_ERROR, StoredComponents
 from .gene_selection import BatchColumn, infer_gene_selection

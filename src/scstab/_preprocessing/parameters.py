@@ -5,8 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._core.recipe import Recipe
-from .._core.reference import Parameter, Parameters
+from .._core.recipe import Parameter, Parameters, Recipe
 from .._core.states import Source
 from .expression import Expression
 from .gene_selection import Cutoffs, GeneSelection

@@ -7,9 +7,10 @@ import numpy as np
 from scipy import sparse
 
 from .._core.errors import UnsupportedError
-from .._core.runs import Run, Thinning
 from .._kernels.principal_components import Matrix, compute_column_means, compute_pca
 from .._kernels.sparse_rows import select_all_rows, transform_entries
+from .._runs.runs import Run
+from ..stages._cells import Thinning
 from .expression import Expression
 from .gene_selection import GeneSelection
 from .harmony import Harmony

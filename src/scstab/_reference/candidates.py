@@ -6,8 +6,7 @@ from enum import StrEnum
 from functools import cached_property
 from typing import NamedTuple
 
-from .._core.recipe import Recipe
-from .._core.reference import Parameter, Parameters, build_recipe
+from .._core.recipe import Parameter, Parameters, Recipe, build_recipe
 from .._core.states import Source
 from .inputs import StoredGraph
 from .neighbor_parameters import mark_assumed

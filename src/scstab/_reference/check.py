@@ -6,9 +6,9 @@ import numpy as np
 from scipy.spatial.distance import pdist
 
 from .._core.labels import Labels
-from .._core.runs import make_unchanged_run
 from .._core.states import Reproduction
 from .._execute.dataset import Dataset
+from .._runs.runs import make_unchanged_run
 from ..metrics._contingency import ContingencyTable
 from .statistics import LabelledGraph, RerunStatistics, compute_required_ari
 from .thresholds import THRESHOLDS

@@ -4,7 +4,7 @@ import re
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
-from .._core.reference import Parameter, Parameters
+from .._core.recipe import Parameter, Parameters
 from .._core.states import Source
 from .inputs import ClusteringInputs
 

@@ -5,13 +5,14 @@ from typing import NamedTuple
 import numpy as np
 
 from .._core.messages import emit_warning
-from .._core.reference import Reference
-from .._core.runs import Run, get_function_name
+from .._core.names import get_function_name
 from .._core.states import Reproduction
 from .._execute.dataset import Dataset
 from .._execute.embedded import embed_runs
 from .._execute.runner import ProgressBar, execute_runs
 from .._execute.task import Engine
+from .._runs.reference import Reference
+from .._runs.runs import Run
 from .check import Fit, assess_coordinates, assess_reruns
 from .messages import format_fit_warning, make_function_error
 

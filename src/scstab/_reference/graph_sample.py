@@ -7,9 +7,9 @@ from sklearn.metrics import pairwise_distances
 
 from .._core.recipe import Recipe
 from .._core.states import GraphMethod
-from .._execute.graphs import search_for_graph
 from .._kernels.graph_weights import compute_gauss_weights
 from .._kernels.memberships import compute_memberships
+from ..stages._graphs import search_for_graph
 
 _SAMPLE_SIZE = 40
 _EXPANDED_NEIGHBORS, _MAX_CANDIDATES = 15, 200

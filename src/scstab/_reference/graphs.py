@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy import sparse
 
-from .._core.reference import Parameter
+from .._core.recipe import Parameter
 from .._core.states import GraphMethod, Source
-from .._execute.graphs import DEFAULT_TRIM_FACTOR, SCANPY_GRAPH_METHODS
+from ..stages._graphs import DEFAULT_TRIM_FACTOR, SCANPY_GRAPH_METHODS
 from .graph_overlap import identify_overlap_graph, infer_neighbor_count
 from .graph_sample import SearchSample, compute_paired_distances, sample_edges
 from .inputs import ClusteringInputs, NeighborsRecord, Params, StoredGraph

@@ -9,9 +9,9 @@ import numpy as np
 from scipy import sparse
 
 from .._core.labels import Labels
-from .._core.recipe import Recipe
-from .._core.reference import Parameters, Reference
+from .._core.recipe import Parameters, Recipe
 from .._execute.dataset import Dataset
+from .._runs.reference import Reference
 
 Params = Mapping[str, Any]
 

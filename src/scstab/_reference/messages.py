@@ -8,8 +8,8 @@ from .._core.errors import NextCallError, ToolCall
 from .._core.labels import Labels
 from .._core.messages import format_count, join_words, quote_names
 from .._core.recipe import NEIGHBOR_PARAMETERS, Recipe
-from .._core.reference import Reference
 from .._core.states import Reproduction, Source
+from .._runs.reference import Reference
 from ..metrics._contingency import ContingencyTable
 from .candidates import Candidate, diagnose_candidate
 from .check import Fit, summarize_fit

@@ -6,8 +6,7 @@ import numpy as np
 
 from .._core.labels import Labels
 from .._core.messages import quote_names
-from .._core.recipe import NEIGHBOR_PARAMETERS, RepresentationShape
-from .._core.reference import Parameter, Parameters
+from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter, Parameters, RepresentationShape
 from .._core.states import Source
 from ..metrics._contingency import ContingencyTable
 from .inputs import ClusteringInputs

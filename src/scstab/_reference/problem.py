@@ -2,8 +2,7 @@
 
 from .._core.labels import Labels
 from .._core.messages import quote_names
-from .._core.recipe import NEIGHBOR_PARAMETERS, Recipe
-from .._core.reference import Parameter, Parameters
+from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter, Parameters, Recipe
 from .._core.states import Source
 from .._execute.dataset import Dataset
 from .conventions import UNASSIGNED_LABELS

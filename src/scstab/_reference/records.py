@@ -9,7 +9,7 @@ import numpy as np
 from .._core.errors import NextCallError, ToolCall
 from .._core.labels import Labels
 from .._core.messages import quote_names
-from .._core.reference import Parameter, Parameters, build_recipe
+from .._core.recipe import Parameter, Parameters, build_recipe
 from .._core.states import Source
 from .conventions import (
     CLUSTERING_NAME,

@@ -9,11 +9,11 @@ import numpy as np
 
 from .._core.labels import Labels
 from .._core.messages import emit_warning
-from .._core.recipe import NEIGHBOR_PARAMETERS
-from .._core.reference import Parameter, Reference
+from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter
 from .._core.states import Reproduction, Source
 from .._execute.dataset import Dataset
 from .._execute.engines import EngineChoice
+from .._runs.reference import Reference
 from . import messages
 from .candidates import list_candidates
 from .inputs import ClusteringInputs

@@ -4,15 +4,14 @@ from dataclasses import replace
 from importlib.util import find_spec
 
 from .._core.labels import Labels
-from .._core.recipe import NEIGHBOR_PARAMETERS, Recipe
-from .._core.reference import Parameter
-from .._core.runs import make_unchanged_run
+from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter, Recipe
 from .._core.states import Source
 from .._execute.dataset import Dataset
 from .._execute.engines import REPLAY_ENGINE, SCANPY_ENGINE, EngineChoice, should_replay
 from .._execute.replay import list_replay_variants
 from .._execute.runner import execute_runs
 from .._execute.task import Engine
+from .._runs.runs import make_unchanged_run
 from ..metrics._contingency import ContingencyTable
 from .candidates import Candidate, is_unreachable
 from .conventions import RAPIDS

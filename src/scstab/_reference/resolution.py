@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from .._core.reference import Parameter
+from .._core.recipe import Parameter
 from .._core.states import Source
 from .._perturbations.seed import list_seed_variants
 from ..metrics._contingency import ContingencyTable

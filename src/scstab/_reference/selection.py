@@ -5,8 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.recipe import NEIGHBOR_PARAMETERS
-from .._core.reference import Parameter, build_recipe
+from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter, build_recipe
 from .._core.states import Reproduction, Source
 from .._execute.engines import EngineChoice
 from .candidates import Candidate, diagnose_candidate

@@ -13,7 +13,7 @@ from .._core.arguments import (
     validate_seed,
     validate_string,
 )
-from .._core.reference import Parameter, Parameters, Restriction
+from .._core.recipe import Parameter, Parameters, Restriction
 from .._core.states import Source
 
 _VALIDATORS: dict[str, Callable[[str, Any], Any]] = {

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from .._core.runs import slugify
+from .._core.names import slugify
 from .._text.csv import format_csv_rows
 
 type Record = dict[str, Any]

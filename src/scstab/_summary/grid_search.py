@@ -10,9 +10,9 @@ from anndata import AnnData
 from .._core.messages import format_count, join_words
 from .._core.staleness import Staleness
 from .._core.states import GraphMethod, ResultType
-from .._execute.graphs import SCANPY_GRAPH_METHODS
 from .._io.entries import open_entry, read_user_params
 from .._io.layout import list_result_keys
+from ..stages._graphs import SCANPY_GRAPH_METHODS
 
 _CAVEAT = (
     "Settings are ranked only within a number of clusters: stability does not tell how many cell "

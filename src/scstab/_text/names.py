@@ -8,7 +8,7 @@ import pandas as pd
 
 from .._analysis.result import Result
 from .._core.messages import format_count, join_words
-from .._core.runs import slugify
+from .._core.names import slugify
 from .._core.states import Outcome, PerturbationKind, is_control
 
 type NameFormatter = Callable[[str], str]

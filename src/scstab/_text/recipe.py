@@ -5,10 +5,10 @@ import math
 from .._analysis.result import Result
 from .._core.messages import format_count, join_words
 from .._core.recipe import Recipe
-from .._core.reference import Reference, Step
 from .._core.states import GraphMethod, PerturbationKind, Reproduction, Source
 from .._execute.controls import is_embed_control, is_refit_control
 from .._preprocessing.parameters import list_step_names
+from .._runs.reference import Reference, Step
 
 _CHECK_SENTENCES = {
     Reproduction.EXACTLY: "Rerunning the recipe reproduced the clustering exactly.",

@@ -25,7 +25,6 @@ from .._core.arguments import (
 )
 from .._core.messages import quote_names
 from .._core.recipe import Recipe
-from .._core.runs import check_run_count
 from .._core.states import ResultType
 from .._core.threads import resolve_thread_count
 from .._execute.engines import ENGINE_NAMES
@@ -41,6 +40,7 @@ from .._io.slots import read_setting
 from .._io.sweeps import check_inputs_not_replaced
 from .._perturbations.subsample import SUBSAMPLE_FRACTION
 from .._reference.statement import validate_stated_parameters
+from .._runs.runs import check_run_count
 from ._recipe import resolve_knn_parameters
 
 

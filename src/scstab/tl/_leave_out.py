@@ -3,13 +3,13 @@
 from anndata import AnnData
 
 from .._core.arguments import Seed, validate_seed
-from .._core.reference import Reference
-from .._core.runs import Plan, check_run_count
 from .._execute.engines import EngineChoice
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.columns import read_labels
 from .._io.slots import check_anndata
 from .._perturbations.leave_out import plan_leave_out
+from .._runs.reference import Reference
+from .._runs.runs import Plan, check_run_count
 from ._docs import with_shared_docs
 from ._options import Options
 from ._perturb import run_tool

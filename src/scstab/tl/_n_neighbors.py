@@ -6,11 +6,11 @@ from functools import partial
 from anndata import AnnData
 
 from .._core.arguments import Seed, validate_integer, validate_list, validate_seed
-from .._core.runs import check_run_count
 from .._execute.engines import EngineChoice
 from .._input.accessors import SlotKey, accept_accessors
 from .._io.slots import check_anndata
 from .._perturbations.n_neighbors import check_neighbor_counts, plan_n_neighbors
+from .._runs.runs import check_run_count
 from ._docs import with_shared_docs
 from ._options import Options
 from ._perturb import run_tool

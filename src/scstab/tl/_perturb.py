@@ -9,14 +9,15 @@ from .._analysis.perturb import RunSettings, assign_unique_run_names, run_pertur
 from .._analysis.resume import select_reusable_runs
 from .._core.errors import UnsupportedError
 from .._core.messages import emit_warning, join_words, logger
-from .._core.reference import Reference
-from .._core.runs import Plan, slugify
+from .._core.names import slugify
 from .._execute.embedded import CachingPipeline
 from .._input.clustering import read_clustering_inputs
 from .._io.commit import check_writable_adata
 from .._io.results import read_previous_result
 from .._io.saving import check_result_slots_free, save_result
 from .._preprocessing.pipeline import Pipeline
+from .._runs.reference import Reference
+from .._runs.runs import Plan
 from ._options import Options, resolve_key
 from ._recipe import resolve_reference_name
 from ._steps import prepare_subclusterers, resolve_published_reference

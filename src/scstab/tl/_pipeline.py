@@ -11,7 +11,7 @@ from anndata import AnnData
 from .._core.arguments import validate_list, validate_string
 from .._core.arrays import load_into_memory
 from .._core.errors import UnsupportedError
-from .._core.reference import Parameter, PreprocessingRecord, Reference
+from .._core.recipe import Parameter
 from .._core.states import Source
 from .._input.preprocessing import read_preprocessing_inputs, read_stated_batches
 from .._input.representations import read_coordinates
@@ -19,6 +19,7 @@ from .._perturbations.embedding import STORED_COORDINATES, Embedding
 from .._preprocessing.inference import infer_harmony, infer_pipeline
 from .._preprocessing.inputs import PreprocessingInputs, ValueKind
 from .._preprocessing.pipeline import PCASteps, Pipeline
+from .._runs.reference import PreprocessingRecord, Reference
 from ._options import Options
 
 type Embed = Callable[[AnnData], Any] | Literal["auto", "standard", "fixed"] | None

@@ -7,8 +7,7 @@ read, and its graphs are identified, only once.
 from anndata import AnnData
 
 from .._core.errors import UnsupportedError
-from .._core.recipe import GRAPH_PARAMETERS
-from .._core.reference import Parameters, Reference, Restriction
+from .._core.recipe import GRAPH_PARAMETERS, Parameters, Restriction
 from .._execute.engines import EngineChoice
 from .._input.clustering import list_saved_representations, read_clustering_inputs
 from .._input.columns import read_labels, restrict_labels
@@ -23,6 +22,7 @@ from .._reference.recover import (
     resolve_recipe,
 )
 from .._reference.statement import StatedRecipe
+from .._runs.reference import Reference
 
 
 def resolve_reference_name(

@@ -14,8 +14,6 @@ from .._core.arguments import (
     validate_string,
 )
 from .._core.recipe import RepresentationShape
-from .._core.reference import Reference
-from .._core.runs import Plan, check_run_count
 from .._execute.engines import EngineChoice
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.representations import (
@@ -27,6 +25,8 @@ from .._input.representations import (
 from .._io.slots import check_anndata
 from .._perturbations.embedding import STORED_COORDINATES
 from .._perturbations.representation import RepresentationValues, plan_representation
+from .._runs.reference import Reference
+from .._runs.runs import Plan, check_run_count
 from ._docs import with_shared_docs
 from ._options import Options
 from ._perturb import run_tool

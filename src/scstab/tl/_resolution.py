@@ -5,10 +5,10 @@ from collections.abc import Iterable
 from anndata import AnnData
 
 from .._core.arguments import Seed, validate_list, validate_positive, validate_seed
-from .._core.runs import check_run_count
 from .._execute.engines import EngineChoice
 from .._input.accessors import SlotKey, accept_accessors
 from .._perturbations.resolution import plan_resolution
+from .._runs.runs import check_run_count
 from ._docs import with_shared_docs
 from ._options import Options
 from ._perturb import run_tool

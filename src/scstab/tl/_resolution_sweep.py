@@ -29,8 +29,7 @@ from .._core.arguments import (
 )
 from .._core.labels import Labels
 from .._core.messages import logger, quote_names
-from .._core.reference import Parameters, Restriction, build_recipe
-from .._core.runs import check_run_count
+from .._core.recipe import Parameters, Restriction, build_recipe
 from .._core.states import ResultType
 from .._core.threads import resolve_thread_count
 from .._execute.engines import ENGINE_NAMES
@@ -46,6 +45,7 @@ from .._io.sweeps import (
 )
 from .._perturbations.subsample import SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT, check_cell_count
 from .._reference.statement import validate_restriction, validate_stated_parameters
+from .._runs.runs import check_run_count
 from ._options import validate_store
 from ._recipe import resolve_knn_parameters, resolve_reference
 

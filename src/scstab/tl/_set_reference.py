@@ -7,8 +7,6 @@ import numpy as np
 from anndata import AnnData
 
 from .._core.arguments import Seed
-from .._core.reference import Reference
-from .._core.runs import make_unchanged_run
 from .._execute.controls import SLOW_ENGINE_SEED_COUNT
 from .._execute.engines import EngineChoice, select_engine, validate_engine
 from .._input.accessors import SlotKey, accept_accessors
@@ -26,6 +24,8 @@ from .._reference.recover import (
     recover_recipe,
 )
 from .._reference.statement import StatedRecipe, validate_restriction, validate_stated_parameters
+from .._runs.reference import Reference
+from .._runs.runs import make_unchanged_run
 from ._pipeline import add_stated_batch
 from ._recipe import resolve_reference_name
 from ._steps import find_step_sources, resolve_steps, validate_steps

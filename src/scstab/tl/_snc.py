@@ -7,7 +7,7 @@ from .._analysis.embedding import SNC_MEASURES, SncSettings, score_embedding
 from .._analysis.snc import sample_cells
 from .._core.arguments import Seed, validate_integer, validate_seed
 from .._core.messages import logger
-from .._core.reference import build_recipe
+from .._core.recipe import build_recipe
 from .._core.states import ResultType
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.representations import find_embedding_key, read_coordinates

@@ -8,8 +8,6 @@ from anndata import AnnData
 
 from .._core.arguments import Seed, validate_choice, validate_list, validate_seed
 from .._core.errors import UnsupportedError
-from .._core.reference import PreprocessingRecord, Reference
-from .._core.runs import Plan
 from .._execute.engines import EngineChoice
 from .._input.accessors import SlotKey, accept_accessors
 from .._perturbations.embedding import Embedding
@@ -18,6 +16,8 @@ from .._perturbations.representation import RepresentationValues, plan_represent
 from .._perturbations.resolution import plan_resolution
 from .._perturbations.seed import SEED_RUN_COUNT, plan_integration_seed, plan_seed
 from .._perturbations.subsample import SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT, plan_subsample
+from .._runs.reference import PreprocessingRecord, Reference
+from .._runs.runs import Plan
 from ._docs import with_shared_docs
 from ._options import Options
 from ._perturb import run_tool
@@ -60,9 +60,9 @@ def stability(
 ) -> AnnData | None:
     """Rerun the reference's recipe with one thing changed at a time, and score every run.
 
-    This makes the default runs of :func:`resolution`, :func:`representation`, :func:`subsample`,
-    :func:`n_neighbors` and :func:`seed`, and of :func:`integration_seed` wherever Harmony is rerun.
-    Those that the data cannot support are skipped with a warning, and recorded. On a graph that
+    This makes the default runs of :func:`resolution`, :func:`representation`, :func:`subsample`
+    and :func:`n_neighbors`. Their controls change only the seeds, Harmony's too where it is rerun.
+    Runs that the data cannot support are skipped with a warning, and recorded. On a graph that
     cannot be rebuilt, such as a WNN graph, ``subsample_graph`` replaces ``subsample``. Here
     ``name`` is a prefix of each perturbation's name.
 
@@ -70,7 +70,8 @@ def stability(
     ----------
     {reference}
     perturbations
-        The names of some of those tools. Required with an ``engine`` function.
+        The names of some of those tools, or ``"seed"`` or ``"integration_seed"``. Required with an
+        ``engine`` function.
     {embed}
     snc
         Also measure Steadiness and Cohesiveness for the representation runs.
@@ -84,7 +85,7 @@ def stability(
     >>> adata = scstab.datasets.blobs()
     >>> scstab.tl.stability(adata, progress=False)
     >>> list(scstab.get.summary(adata).index)
-    ['resolution', 'representation', 'subsample', 'n_neighbors', 'seed']
+    ['resolution', 'representation', 'subsample', 'n_neighbors']
     """
     random_state = validate_seed(random_state)
     options = Options(name, engine, key_added, store, random_state, n_jobs, progress, copy)
@@ -136,9 +137,7 @@ def _create_plans(
         "integration_seed": plan_harmony_seeds,
     }
     if not names:
-        names = list(PERTURBATIONS)
-        if reference.fixed_graph_reason or select_harmony_step(adata, get_embedding()) is None:
-            names.remove("integration_seed")
+        names = [name for name in PERTURBATIONS if not name.endswith("seed")]
     plans = []
     for name in names:
         try:

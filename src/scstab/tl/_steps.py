@@ -10,7 +10,6 @@ from anndata import AnnData
 from .._core.errors import NextCallError, UnsupportedError
 from .._core.labels import Labels
 from .._core.recipe import Recipe
-from .._core.reference import Reference, Step, make_step
 from .._core.states import Source, get_worst_reproduction
 from .._execute.copies import ignore_duplicate_names
 from .._execute.dataset import Dataset
@@ -42,6 +41,7 @@ from .._reference.steps import (
     infer_steps,
     restrict_to_subclusters,
 )
+from .._runs.reference import Reference, Step, make_step
 from ..metrics._contingency import ContingencyTable
 from ._recipe import reject_steps, resolve_reference
 

@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from anndata import AnnData
 
 from .._core.arguments import Seed, validate_fractions, validate_integer, validate_seed
-from .._core.reference import Reference
-from .._core.runs import Plan, check_run_count
 from .._execute.engines import EngineChoice
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.counts import format_source_name, read_counts
 from .._io.slots import check_anndata
 from .._perturbations.thin_counts import plan_thin_counts
+from .._runs.reference import Reference
+from .._runs.runs import Plan, check_run_count
 from ._docs import with_shared_docs
 from ._options import Options
 from ._perturb import run_tool

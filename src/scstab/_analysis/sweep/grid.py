@@ -8,9 +8,9 @@ import numpy as np
 import pandas as pd
 
 from ..._core.recipe import Recipe, RepresentationShape
-from ..._core.runs import Run
 from ..._execute.dataset import Dataset
 from ..._preprocessing.pipeline import Pipeline
+from ..._runs.runs import Run
 
 GRID_RUN_COUNT = 10
 MAX_SETTINGS = 1_000

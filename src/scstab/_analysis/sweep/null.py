@@ -7,11 +7,11 @@ import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
 from ..._core.labels import encode_labels, to_numbered_categorical
-from ..._core.runs import Run
 from ..._core.states import Separation
 from ..._execute.dataset import Dataset
 from ..._execute.fast import get_full_graph
 from ..._kernels.neighbors import to_euclidean
+from ..._runs.runs import Run
 from ..boundaries import MAX_BOUNDARY_CLUSTERS, ClusteredGeometry, measure_boundaries
 from .scoring import Clustering, SubsampleScorer
 

@@ -8,12 +8,12 @@ import numpy as np
 import pandas as pd
 
 from ..._core.recipe import Recipe
-from ..._core.runs import Run
 from ..._core.states import PerturbationKind
 from ..._execute.dataset import Dataset
 from ..._execute.engines import assign_engines
 from ..._execute.runner import ProgressBar, execute_assigned
 from ..._perturbations.subsample import draw_subsamples
+from ..._runs.runs import Run
 from ...metrics._contingency import ContingencyTable
 from ..recovery import RecoveryThresholds, summarize_recovery
 

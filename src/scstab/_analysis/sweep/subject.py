@@ -7,12 +7,12 @@ import numpy as np
 
 from ..._core.labels import encode_labels, to_numbered_categorical
 from ..._core.messages import emit_warning, quote_names
-from ..._core.recipe import NEIGHBOR_PARAMETERS
-from ..._core.reference import Parameter, Parameters, Reference
-from ..._core.runs import make_unchanged_run
+from ..._core.recipe import NEIGHBOR_PARAMETERS, Parameter, Parameters
 from ..._core.states import Reproduction, Source
 from ..._execute.dataset import Dataset
 from ..._execute.engines import FAST_ENGINE, select_engine
+from ..._runs.reference import Reference
+from ..._runs.runs import make_unchanged_run
 from .scoring import Clustering
 
 DEFAULT_RESOLUTIONS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.2, 1.5, 2.0)

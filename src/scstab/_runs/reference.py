@@ -6,20 +6,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .arrays import compute_digest
-from .errors import UnsupportedError
-from .labels import Labels
-from .recipe import Recipe
-from .states import Reproduction, Source
-
-
-class Parameter(NamedTuple):
-    value: Any
-    source: Source
-
-
-Parameters = dict[str, Parameter]
-Restriction = tuple[str, list[str]]
+from .._core.arrays import compute_digest
+from .._core.errors import UnsupportedError
+from .._core.labels import Labels
+from .._core.recipe import Parameters, Recipe, Restriction, build_recipe
+from .._core.states import Reproduction
 
 
 class PreprocessingRecord(NamedTuple):
@@ -28,10 +19,6 @@ class PreprocessingRecord(NamedTuple):
     parameters: Parameters
     fixed_reason: str = ""
     """Why the earliest steps, or all, cannot be rerun. It completes "because ..."."""
-
-
-def build_recipe(parameters: Parameters) -> Recipe:
-    return Recipe(**{name: parameter.value for name, parameter in parameters.items()})
 
 
 class Step(NamedTuple):

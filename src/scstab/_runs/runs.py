@@ -1,22 +1,16 @@
 """A run is the recipe with one thing changed. A plan is the runs of one perturbation."""
 
-import re
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
-from .recipe import GRAPH_PARAMETERS, Recipe
+from .._core.recipe import GRAPH_PARAMETERS, Recipe
+from ..stages._cells import Thinning
 from .reference import PreprocessingRecord
 
 MAX_RUNS = 1_000
-
-
-class Thinning(NamedTuple):
-    fraction: float
-    seed: tuple[int, ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -102,23 +96,3 @@ def check_run_count(n_runs: int, advice: str = "Ask for fewer") -> None:
         raise ValueError(
             f"That makes {n_runs:,} runs, and the limit under one key is {MAX_RUNS:,}. {advice}."
         )
-
-
-def slugify(text: str) -> str:
-    """Return ``text`` as a name that HDF5, zarr and any file system accept."""
-    return re.sub(r"[^\w.+-]+", "_", text)[:40].strip("_.") or "unnamed"
-
-
-def get_function_name(function: Callable[..., Any]) -> str:
-    inner = function.func if isinstance(function, partial) else function
-    return slugify(getattr(inner, "__name__", type(inner).__name__))
-
-
-def reserve_unique_name(name: str, used_names: set[str]) -> str:
-    """Return a variant of ``name`` and add it to ``used_names``, which is case-folded for zarr."""
-    unique_name, suffix = name, 1
-    while unique_name.casefold() in used_names:
-        suffix += 1
-        unique_name = f"{name}_{suffix}"
-    used_names.add(unique_name.casefold())
-    return unique_name

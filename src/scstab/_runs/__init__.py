@@ -1,0 +1,1 @@
+"""A reference with its pipeline, and the runs that perturb that pipeline."""
