@@ -19,6 +19,7 @@ from .._core.states import (
     get_worst_reproduction,
     is_control,
 )
+from .._execute.controls import is_embed_control, is_refit_control
 from .._runs.reference import Reference
 from ..metrics._contingency import ContingencyTable
 
@@ -86,6 +87,13 @@ class Result:
     def noun(self) -> str:
         """What sentences call one of the scored groups of cells."""
         return "label" if self.annotation or self.reference.steps else "cluster"
+
+    @property
+    def scope(self) -> str:
+        """The qualifier that every headline verdict carries, or an empty string."""
+        controls = self.runs["control"][self.list_runs(*self.rerun_perturbations)]
+        is_rerun = any(is_refit_control(name) or is_embed_control(name) for name in controls)
+        return "on fixed coordinates" if self.rerun_perturbations and not is_rerun else ""
 
     @property
     def reference_name(self) -> str:
