@@ -41,7 +41,7 @@ from scstab.tl._recipe import resolve_reference
 Scores = Iterator[tuple[str, bool]]
 
 
-class Outcome(NamedTuple):
+class Recovery(NamedTuple):
     reference: Reference | None
     """``None`` if recovery raised an error."""
     n_warnings: int
@@ -51,7 +51,7 @@ class Outcome(NamedTuple):
 
 def recover_reference(
     adata: AnnData, name: str, engine: str = "auto", *, rerun: bool = False, scored: bool = False
-) -> Outcome:
+) -> Recovery:
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", UserWarning)
         try:
@@ -59,14 +59,14 @@ def recover_reference(
                 scstab.tl.stability(adata, name, snc=False, n_jobs=1, progress=False)
             reference, dataset, _ = resolve_reference(adata, name, engine, 1)
         except ValueError:
-            return Outcome(None, 0)
+            return Recovery(None, 0)
     if not rerun:
-        return Outcome(reference, len(caught))
+        return Recovery(reference, len(caught))
     recipe = replace(reference.recipe, n_iterations=2)
     runs = [make_unchanged_run(replace(recipe, random_state=seed)) for seed in range(101, 106)]
     reruns = execute_runs(runs, FAST_ENGINE, dataset).values()
     ari = np.median([adjusted_rand_score(reference.labels.codes, codes) for codes in reruns])
-    return Outcome(reference, len(caught), float(ari))
+    return Recovery(reference, len(caught), float(ari))
 
 
 def check_unmodified(case: Case, engines: tuple[str, ...] = ("auto", "fast")) -> Scores:
@@ -119,10 +119,10 @@ def check_replaced_graph(case: Case) -> Scores:
         ("other_k", "Another k"),
         ("other_space", "Another representation"),
     ):
-        outcome = recover_reference(case.make_adata(graph), case.name, rerun=True)
-        yield from _score_detection(modification, case, outcome)
-        is_harmless = outcome.n_warnings or (
-            outcome.ari
+        recovery = recover_reference(case.make_adata(graph), case.name, rerun=True)
+        yield from _score_detection(modification, case, recovery)
+        is_harmless = recovery.n_warnings or (
+            recovery.ari
             >= recover_reference(case.make_adata(), case.name, "fast", rerun=True).ari - 0.05
         )
         yield (
@@ -131,13 +131,13 @@ def check_replaced_graph(case: Case) -> Scores:
         )
 
 
-def _score_detection(modification: str, case: Case, outcome: Outcome) -> Scores:
+def _score_detection(modification: str, case: Case, recovery: Recovery) -> Scores:
     """Score a modified object. One whose rerun returns identical labels needs no warning."""
-    reference = outcome.reference
-    is_same = reference is not None and reference.ari == 1 and not outcome.n_warnings
+    reference = recovery.reference
+    is_same = reference is not None and reference.ari == 1 and not recovery.n_warnings
     yield (
         f"{modification}: one warning, or identical labels",
-        is_same or outcome.n_warnings == 1,
+        is_same or recovery.n_warnings == 1,
     )
     parameters = reference.parameters if reference else {}
     recorded = [

@@ -13,22 +13,22 @@ from .._runs.reference import Reference
 from ..metrics._contingency import ContingencyTable
 from .candidates import Candidate, diagnose_candidate
 from .check import Fit, summarize_fit
-from .problem import RecipeProblem
+from .context import InferenceContext
 from .records import is_clustering_column, list_clustering_columns
-from .selection import Outcome
+from .selection import Selection
 from .steps import SUBCLUSTER_NAME
 from .thresholds import THRESHOLDS
 
 
-def format_outcome(problem: RecipeProblem, outcome: Outcome) -> str:
-    """Return the warning for ``outcome``, which is empty if the record is confirmed."""
-    candidate, recipe = outcome.candidate, outcome.candidate.recipe
-    if outcome.reproduced == Reproduction.EXACTLY:
+def format_selection_warning(context: InferenceContext, selection: Selection) -> str:
+    """Return the warning for ``selection``, which is empty if the record is confirmed."""
+    candidate, recipe = selection.candidate, selection.candidate.recipe
+    if selection.reproduced == Reproduction.EXACTLY:
         return ""
-    fit = summarize_fit(candidate.statistics.tables[0], outcome.reproduced)
+    fit = summarize_fit(candidate.statistics.tables[0], selection.reproduced)
     rerun = f"rerunning {_format_clusterer(recipe)} on {_format_graph(recipe)}"
-    if outcome.reproduced == Reproduction.NO:
-        return format_fit_warning(problem.name, problem.labels, rerun, fit)
+    if selection.reproduced == Reproduction.NO:
+        return format_fit_warning(context.name, context.labels, rerun, fit)
     sentences: list[str] = []
     if modification := diagnose_candidate(candidate).modification:
         sentences.append(modification)
@@ -36,15 +36,15 @@ def format_outcome(problem: RecipeProblem, outcome: Outcome) -> str:
     for source, prefix in ((Source.FITTED, "Fitted from the labels"), (Source.ASSUMED, "Assumed")):
         if names := [name for name in reported if candidate.parameters[name].source == source]:
             sentences.append(
-                f"{prefix}: {', '.join(_format_parameter(name, outcome) for name in names)}."
+                f"{prefix}: {', '.join(_format_parameter(name, selection) for name in names)}."
             )
     if not sentences:
         return ""
-    if outcome.stored is not None and recipe.obsp is None:
-        sentences.insert(0, f"It does not fit {_format_graph(outcome.stored.recipe)}.")
+    if selection.stored is not None and recipe.obsp is None:
+        sentences.insert(0, f"It does not fit {_format_graph(selection.stored.recipe)}.")
     return (
-        f"{problem.name!r} is reproduced approximately by {rerun} "
-        f"({_format_fit(problem.labels, fit)}). {' '.join(sentences)} Every run gets a control. "
+        f"{context.name!r} is reproduced approximately by {rerun} "
+        f"({_format_fit(context.labels, fit)}). {' '.join(sentences)} Every run gets a control. "
         "If you know the recipe, state it with scstab.tl.set_reference."
     )
 
@@ -63,11 +63,11 @@ def format_fit_warning(name: str, labels: Labels, rerun: str, fit: Fit) -> str:
     )
 
 
-def _format_parameter(name: str, outcome: Outcome) -> str:
-    original = outcome.candidate.record.parameters | (
-        outcome.stored.graph.parameters if outcome.stored else {}
+def _format_parameter(name: str, selection: Selection) -> str:
+    original = selection.candidate.record.parameters | (
+        selection.stored.graph.parameters if selection.stored else {}
     )
-    previous, value = original.get(name), outcome.candidate.recipe[name]
+    previous, value = original.get(name), selection.candidate.recipe[name]
     if previous is None or previous.source == Source.ASSUMED or previous.value == value:
         return f"{name}={value!r}"
     return f"{name}={value!r} in place of {previous.value!r}"
@@ -89,15 +89,15 @@ def _format_fit(labels: Labels, fit: Fit) -> str:
     )
 
 
-def reject_annotation(problem: RecipeProblem) -> None:
+def reject_annotation(context: InferenceContext) -> None:
     """Raise if the labels have no record and only merge the clusters of another column."""
-    inputs, name = problem.inputs, problem.name
-    if problem.is_stated or name in inputs.clustering_records:
+    inputs, name = context.inputs, context.name
+    if context.is_stated or name in inputs.clustering_records:
         return
     for column in list_clustering_columns(inputs):
         clusters = inputs.read_labels(column)
         assert clusters is not None
-        table = ContingencyTable(problem.labels.codes, clusters.codes)
+        table = ContingencyTable(context.labels.codes, clusters.codes)
         if table.coverage == 1 and table.is_refinement and not table.is_identical:
             raise NextCallError(
                 f"{name!r} is not the output of a clustering: it merges the clusters of "
@@ -107,11 +107,11 @@ def reject_annotation(problem: RecipeProblem) -> None:
             )
 
 
-def reject_subclusters(problem: RecipeProblem) -> None:
+def reject_subclusters(context: InferenceContext) -> None:
     """Raise if the labels were made with ``restrict_to``, which names them like ``3,0``."""
-    inputs, name, labels = problem.inputs, problem.name, problem.labels
+    inputs, name, labels = context.inputs, context.name, context.labels
     subclusters = [label for label in labels.order if SUBCLUSTER_NAME.fullmatch(label)]
-    if problem.is_stated or not subclusters or not is_clustering_column(inputs, name):
+    if context.is_stated or not subclusters or not is_clustering_column(inputs, name):
         return
     # If subclusters were split again, the last call made the labels with the most commas.
     depth = max(label.count(",") for label in subclusters)
@@ -137,11 +137,11 @@ def reject_subclusters(problem: RecipeProblem) -> None:
 
 
 def reject_ambiguous_records(
-    problem: RecipeProblem | None, references: Mapping[str, Reference]
+    context: InferenceContext | None, references: Mapping[str, Reference]
 ) -> None:
     """Raise if identical columns have different confirmed records.
 
-    ``problem`` is ``None`` if the user named no column.
+    ``context`` is ``None`` if the user named no column.
     """
     recipes = {column: reference.recipe for column, reference in references.items()}
     if len({(recipe.algorithm, recipe.resolution) for recipe in recipes.values()}) < 2:
@@ -151,10 +151,10 @@ def reject_ambiguous_records(
     )
     column, recipe = next(iter(recipes.items()))
     call = ToolCall("stability", column)
-    if problem is not None:
-        stated = {name: parameter.value for name, parameter in problem.stated.items()}
+    if context is not None:
+        stated = {name: parameter.value for name, parameter in context.stated.items()}
         stated |= {"resolution": recipe.resolution, "algorithm": recipe.algorithm}
-        call = ToolCall("set_reference", problem.name, stated)
+        call = ToolCall("set_reference", context.name, stated)
     raise NextCallError(
         f"The columns {columns} have the same clusters, and each of these records fits them. "
         "Choose one, as in:",
@@ -162,9 +162,9 @@ def reject_ambiguous_records(
     )
 
 
-def make_missing_data_error(problem: RecipeProblem) -> ValueError:
-    widths = problem.inputs.widths
-    cause = f"Cannot determine how {problem.name!r} was made: the object has no graph"
+def make_missing_data_error(context: InferenceContext) -> ValueError:
+    widths = context.inputs.widths
+    cause = f"Cannot determine how {context.name!r} was made: the object has no graph"
     if "X" in widths:
         return ValueError(
             f"{cause}, and no representation to cluster. Compute the one that was clustered, and "
@@ -178,16 +178,16 @@ def make_missing_data_error(problem: RecipeProblem) -> ValueError:
     return NextCallError(
         f"{cause}, and only {quote_names(widths)}, which is unlikely to have been clustered. "
         "Store the clustered representation in .obsm. To cluster the existing one instead:",
-        ToolCall("set_reference", problem.name, {"use_rep": next(iter(widths))}),
+        ToolCall("set_reference", context.name, {"use_rep": next(iter(widths))}),
     )
 
 
-def make_not_reproduced_error(problem: RecipeProblem, closest: Candidate) -> NextCallError:
+def make_not_reproduced_error(context: InferenceContext, closest: Candidate) -> NextCallError:
     recipe, statistics = closest.recipe, closest.statistics
     algorithm = recipe.algorithm.title()
     if statistics.passes_misfit_test(is_fitted=True):
         fit = summarize_fit(statistics.tables[0], Reproduction.NO)
-        evidence = f"returns other clusters ({_format_fit(problem.labels, fit)})"
+        evidence = f"returns other clusters ({_format_fit(context.labels, fit)})"
     else:
         evidence = (
             f"would move {statistics.misfit.fraction:.0%} of its boundary cells, against "
@@ -195,35 +195,35 @@ def make_not_reproduced_error(problem: RecipeProblem, closest: Candidate) -> Nex
         )
     options = {"use_rep": recipe.use_rep} if recipe.obsp is None else {"obsp": recipe.obsp}
     return NextCallError(
-        f"{problem.name!r} is not a {algorithm} clustering of anything in this object: the closest "
-        f"recipe, on {_format_graph(recipe)}, {evidence}. {_format_likely_cause(problem)} To "
+        f"{context.name!r} is not a {algorithm} clustering of anything in this object: the closest "
+        f"recipe, on {_format_graph(recipe)}, {evidence}. {_format_likely_cause(context)} To "
         f"see how far {algorithm} recovers these labels:",
-        ToolCall("set_reference", problem.name, options),
+        ToolCall("set_reference", context.name, options),
     )
 
 
-def _format_likely_cause(problem: RecipeProblem) -> str:
-    lost_fraction = max((graph.lost_share for graph in problem.graphs), default=0)
+def _format_likely_cause(context: InferenceContext) -> str:
+    lost_fraction = max((graph.lost_share for graph in context.graphs), default=0)
     if lost_fraction > THRESHOLDS.severe_neighbor_loss:
         return (
             f"The cells have lost {lost_fraction:.0%} of their neighbours to subsetting: score the "
             "whole object, or cluster these cells again."
         )
-    if problem.name in problem.inputs.clustering_records:
+    if context.name in context.inputs.clustering_records:
         return (
             "Were the labels edited? If a graph was passed as adjacency=, store it in .obsp. For "
             "another quality function, such as CPM, pass the clusterer as engine=."
         )
-    if is_clustering_column(problem.inputs, problem.name):
+    if is_clustering_column(context.inputs, context.name):
         return (
             "The object may lack some of the clustered cells, or the graph or representation that "
             "was clustered: export all cells, with that graph in .obsp."
         )
     return (
         "If some cells were subclustered in an object of their own, state that with "
-        f"scstab.tl.set_reference(adata, {problem.name!r}, steps=['leiden', (subset_adata, "
+        f"scstab.tl.set_reference(adata, {context.name!r}, steps=['leiden', (subset_adata, "
         "'leiden')]). For labels of another origin, score a clustering and read the result with "
-        f"annotation={problem.name!r}. If another clusterer, such as k-means, made these labels, "
+        f"annotation={context.name!r}. If another clusterer, such as k-means, made these labels, "
         "pass it as engine=."
     )
 

@@ -16,9 +16,13 @@ from .._execute.engines import EngineChoice
 from .._runs.reference import Reference
 from . import messages
 from .candidates import list_candidates
+from .context import (
+    InferenceContext,
+    StatedRecipe,
+    complete_neighbor_parameters,
+    get_default_neighbor_parameters,
+)
 from .inputs import ClusteringInputs
-from .neighbor_parameters import complete_neighbor_parameters, get_default_neighbor_parameters
-from .problem import RecipeProblem
 from .records import (
     Record,
     guess_records,
@@ -26,9 +30,7 @@ from .records import (
     list_identical_columns,
     read_records,
 )
-from .replay import can_replay
-from .selection import Outcome, select_candidate
-from .statement import StatedRecipe
+from .selection import Selection, can_replay, select_candidate
 from .thresholds import THRESHOLDS
 
 
@@ -53,7 +55,7 @@ def find_default_reference(inputs: ClusteringInputs) -> str:
     labels = inputs.read_labels(columns[0])
     assert labels is not None
     confirmed, _ = _evaluate_records(
-        RecipeProblem(inputs, columns[0], labels, None), records, "fast"
+        InferenceContext(inputs, columns[0], labels, None), records, "fast"
     )
     references = {column: resolved.reference for column, resolved in confirmed.items()}
     messages.reject_ambiguous_records(None, references)
@@ -88,7 +90,7 @@ def resolve_recipe(
                 if value.source == Source.STATED
             }
             labels, statement = saved.labels, StatedRecipe(stated, restrict_to=saved.restrict_to)
-    return recover_recipe(RecipeProblem(inputs, name, labels, statement), engine)
+    return recover_recipe(InferenceContext(inputs, name, labels, statement), engine)
 
 
 def load_saved_recipe(inputs: ClusteringInputs, reference: Reference) -> ResolvedRecipe:
@@ -96,67 +98,69 @@ def load_saved_recipe(inputs: ClusteringInputs, reference: Reference) -> Resolve
     return ResolvedRecipe(reference, dataset, {})
 
 
-def recover_recipe(problem: RecipeProblem, engine: EngineChoice) -> ResolvedRecipe:
+def recover_recipe(context: InferenceContext, engine: EngineChoice) -> ResolvedRecipe:
     """Return a confirmed recipe, warn about a fitted one, or raise if none fits."""
-    inputs, name = problem.inputs, problem.name
-    messages.reject_subclusters(problem)
-    confirmed, outcomes = _evaluate_records(problem, {name: read_records(inputs, name)}, engine)
+    inputs, name = context.inputs, context.name
+    messages.reject_subclusters(context)
+    confirmed, selections = _evaluate_records(context, {name: read_records(inputs, name)}, engine)
     # Only clusters that every rerun reproduces can be identical under two different records.
     if confirmed and confirmed[name].reference.ari >= THRESHOLDS.same_partition_ari:
         return confirmed[name]
-    confirmed |= _load_equivalent_recipes(problem)
-    columns = list_identical_columns(inputs, name, problem.labels)
+    confirmed |= _load_equivalent_recipes(context)
+    columns = list_identical_columns(inputs, name, context.labels)
     records = {
         column: read_records(inputs, column) for column in columns if column not in confirmed
     }
-    other_confirmed, other_outcomes = _evaluate_records(problem, records, engine)
+    other_confirmed, other_selections = _evaluate_records(context, records, engine)
     if confirmed := confirmed | other_confirmed:
-        return _select_confirmed(problem, confirmed)
-    if not (outcomes := outcomes + other_outcomes):
-        if not all(map(str.isdecimal, problem.labels.names)):
-            messages.reject_annotation(problem)  # Named labels are rejected without a search.
-        _, outcomes = _evaluate_records(problem, {name: guess_records(inputs, name)}, engine)
-    outcome = min(outcomes, key=lambda outcome: outcome.reproduced == Reproduction.NO, default=None)
-    if outcome is None or (outcome.reproduced == Reproduction.NO and problem.requires_fit):
-        messages.reject_annotation(problem)
-        if outcome is None:
-            raise messages.make_missing_data_error(problem)
-        raise messages.make_not_reproduced_error(problem, outcome.candidate)
-    if warning := messages.format_outcome(problem, outcome):
+        return _select_confirmed(context, confirmed)
+    if not (selections := selections + other_selections):
+        if not all(map(str.isdecimal, context.labels.names)):
+            messages.reject_annotation(context)  # Named labels are rejected without a search.
+        _, selections = _evaluate_records(context, {name: guess_records(inputs, name)}, engine)
+    selection = min(
+        selections, key=lambda selection: selection.reproduced == Reproduction.NO, default=None
+    )
+    if selection is None or (selection.reproduced == Reproduction.NO and context.requires_fit):
+        messages.reject_annotation(context)
+        if selection is None:
+            raise messages.make_missing_data_error(context)
+        raise messages.make_not_reproduced_error(context, selection.candidate)
+    if warning := messages.format_selection_warning(context, selection):
         emit_warning(warning)
-    return _build_resolved_recipe(problem, outcome, engine)
+    return _build_resolved_recipe(context, selection, engine)
 
 
 def _evaluate_records(
-    problem: RecipeProblem, records_by_column: Mapping[str, list[Record]], engine: EngineChoice
-) -> tuple[dict[str, ResolvedRecipe], list[Outcome]]:
-    """Return the recipes that need no warning, by column, and the outcome of every column."""
-    confirmed, outcomes = {}, []
+    context: InferenceContext, records_by_column: Mapping[str, list[Record]], engine: EngineChoice
+) -> tuple[dict[str, ResolvedRecipe], list[Selection]]:
+    """Return the recipes that need no warning, by column, and the selection of every column."""
+    confirmed, selections = {}, []
     for column, records in records_by_column.items():
-        candidates = list_candidates(problem, records)
-        if records and (outcome := select_candidate(problem, candidates, records[0], engine)):
-            outcomes.append(outcome)
-            if not messages.format_outcome(problem, outcome):
-                confirmed[column] = _build_resolved_recipe(problem, outcome, engine)
-    return confirmed, outcomes
+        candidates = list_candidates(context, records)
+        if records and (selection := select_candidate(context, candidates, records[0], engine)):
+            selections.append(selection)
+            if not messages.format_selection_warning(context, selection):
+                confirmed[column] = _build_resolved_recipe(context, selection, engine)
+    return confirmed, selections
 
 
-def _load_equivalent_recipes(problem: RecipeProblem) -> dict[str, ResolvedRecipe]:
+def _load_equivalent_recipes(context: InferenceContext) -> dict[str, ResolvedRecipe]:
     """Return the usable recipes that are saved for the same partition under other names."""
     recipes = {}
-    for saved in problem.inputs.load_equivalent_references(problem.name, problem.labels):
-        agrees = all(saved.recipe[name] == value for name, (value, _) in problem.stated.items())
+    for saved in context.inputs.load_equivalent_references(context.name, context.labels):
+        agrees = all(saved.recipe[name] == value for name, (value, _) in context.stated.items())
         if agrees and saved.reproduced != Reproduction.NO and saved.recipe.algorithm != "custom":
-            parameters = saved.parameters | problem.stated
+            parameters = saved.parameters | context.stated
             reference = replace(
-                saved, name=problem.name, parameters=parameters, is_stated=problem.is_stated
+                saved, name=context.name, parameters=parameters, is_stated=context.is_stated
             )
-            recipes[saved.name] = load_saved_recipe(problem.inputs, reference)
+            recipes[saved.name] = load_saved_recipe(context.inputs, reference)
     return recipes
 
 
 def _select_confirmed(
-    problem: RecipeProblem, confirmed: Mapping[str, ResolvedRecipe]
+    context: InferenceContext, confirmed: Mapping[str, ResolvedRecipe]
 ) -> ResolvedRecipe:
     references = {column: resolved.reference for column, resolved in confirmed.items()}
     exact = {
@@ -164,30 +168,30 @@ def _select_confirmed(
         for column, reference in references.items()
         if reference.reproduced == Reproduction.EXACTLY
     }
-    messages.reject_ambiguous_records(problem, exact or references)
+    messages.reject_ambiguous_records(context, exact or references)
     return confirmed[next(iter(exact or references))]
 
 
 def _build_resolved_recipe(
-    problem: RecipeProblem, outcome: Outcome, engine: EngineChoice
+    context: InferenceContext, selection: Selection, engine: EngineChoice
 ) -> ResolvedRecipe:
-    candidate, is_exact = outcome.candidate, outcome.reproduced == Reproduction.EXACTLY
+    candidate, is_exact = selection.candidate, selection.reproduced == Reproduction.EXACTLY
     dataset = candidate.labelled_graph.dataset.with_recipe(candidate.recipe)
     is_fitted = any(source == Source.FITTED for _, source in candidate.parameters.values())
     reference = Reference(
-        problem.name,
-        problem.labels,
+        context.name,
+        context.labels,
         candidate.parameters,
-        outcome.reproduced,
+        selection.reproduced,
         1.0 if is_exact else candidate.statistics.tables[0].ari(),
         fixed_graph_reason=candidate.graph.fixed_reason,
         is_induced_subgraph=candidate.graph.lost_share > 0,
-        restrict_to=problem.restrict_to,
+        restrict_to=context.restrict_to,
         labelled_only=not dataset.clustered_mask.all(),
-        is_stated=problem.is_stated,
+        is_stated=context.is_stated,
         replay_tried=is_exact
         or is_fitted
-        or can_replay(problem.labels, candidate.recipe, dataset, engine),
+        or can_replay(context.labels, candidate.recipe, dataset, engine),
     )
     return ResolvedRecipe(reference, dataset, {} if is_exact else candidate.statistics.reruns)
 
@@ -196,8 +200,8 @@ def _find_function_recipe(inputs: ClusteringInputs, name: str, labels: Labels) -
     """Return the recipe to pass to an ``engine`` function, which its seed control checks."""
     if name in inputs.clustering_records:
         with suppress(ValueError):
-            problem = RecipeProblem(inputs, name, labels, None)
-            confirmed, _ = _evaluate_records(problem, {name: read_records(inputs, name)}, "auto")
+            context = InferenceContext(inputs, name, labels, None)
+            confirmed, _ = _evaluate_records(context, {name: read_records(inputs, name)}, "auto")
             if confirmed:
                 return confirmed[name].reference
     return build_custom_reference(inputs, name, labels, None)

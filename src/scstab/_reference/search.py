@@ -1,15 +1,18 @@
 """Search the representation, ``n_pcs``, metric and k for the graph with the lowest misfit."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from itertools import product
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.recipe import RepresentationShape
+from .._core.labels import Labels
+from .._core.recipe import Parameters, RepresentationShape
 from .._kernels.graph import build_umap_graph
 from .._kernels.misfit import ClusterConnections, Misfit
 from .._kernels.neighbors import Neighbors, search_neighbors
+from ..metrics._contingency import ContingencyTable
 from .inputs import ClusteringInputs
 from .thresholds import THRESHOLDS
 
@@ -21,6 +24,9 @@ _RESOLUTION_FACTORS = (1.05, 1.35, 1.8, 3)
 _MIN_SCANNED_N_PCS = 5
 _LARGE_N_NEIGHBORS = 40
 _MAX_CACHED_SEARCHES = 8
+_NOT_COORDINATES = re.compile("^_|knn|indices|distances", re.IGNORECASE)
+_COMPUTED_BEFORE_CLUSTERING = re.compile("^X$|pca|harmony|lsi|svd|scvi|spectral", re.IGNORECASE)
+_SAMPLED_CELL_COUNT = 2_000
 
 
 class GraphSettings(NamedTuple):
@@ -79,7 +85,7 @@ class GraphSearch:
             self._vary_pairs()
             self._run_coordinate_descent()
 
-    def list_finalists(self) -> list[GraphSettings]:
+    def list_top_candidates(self) -> list[GraphSettings]:
         """Return the best settings, with initial values where those tie, then the other ties."""
         preferred = best = self._best
         for name in reversed(best._fields):
@@ -88,13 +94,13 @@ class GraphSearch:
                 best, initial, THRESHOLDS.weak_z_score
             ):
                 preferred = initial
-        finalists, seen = [preferred], {preferred.distance_key}
+        top_candidates, seen = [preferred], {preferred.distance_key}
         for settings in sorted(self._misfits, key=self._compute_cost):
             is_new = settings.distance_key not in seen or settings == best != preferred
             if is_new and not self._is_better(best, settings, THRESHOLDS.z_score):
-                finalists.append(settings)
+                top_candidates.append(settings)
                 seen.add(settings.distance_key)
-        return finalists[: THRESHOLDS.max_finalists]
+        return top_candidates[: THRESHOLDS.max_top_candidates]
 
     def has_tied_alternative(self, settings: GraphSettings, name: str) -> bool:
         """Return whether a graph with another value of ``name`` fits the labels about as well."""
@@ -284,3 +290,50 @@ def _select_search_cells(
     while sizes[selected].sum() < target_count and not selected.all():
         selected[np.where(selected, -1, selected @ weights / sizes).argmax()] = True
     return np.flatnonzero(np.isin(codes, clusters[selected]))
+
+
+def list_searchable_representations(
+    inputs: ClusteringInputs, labels: Labels, stated: Parameters
+) -> dict[str, RepresentationShape]:
+    """Return the stated representation, or all that may have been clustered, with PCA first."""
+    if "use_rep" in stated:
+        names = [stated["use_rep"].value]
+    else:
+        names = [
+            name
+            for name in inputs.clusterable_representations
+            if _may_be_clustered(inputs, name, labels)
+        ]
+    shapes, errors = {}, []
+    for name in sorted(names, key=lambda name: name not in ("X_pca", "pca")):
+        try:
+            if "n_pcs" in stated:
+                inputs.read_coordinates(name, stated["n_pcs"].value)
+            coordinates = inputs.read_coordinates(name, None)
+        except ValueError as error:  # It has too few columns, or values that are not finite.
+            errors.append(error)
+        else:
+            is_ordered = name != "X" and inputs.has_ordered_columns(name, coordinates)
+            shapes[name] = RepresentationShape(coordinates.shape[1], is_ordered)
+    if errors and not shapes:
+        raise errors[0]
+    return shapes
+
+
+def _may_be_clustered(inputs: ClusteringInputs, name: str, labels: Labels) -> bool:
+    """Exclude 2D embeddings, and matrices derived from the labels such as soft memberships."""
+    if _NOT_COORDINATES.search(name):
+        return False
+    if _COMPUTED_BEFORE_CLUSTERING.search(name):
+        return True
+    if inputs.widths[name] <= 2:
+        return False
+    cells = np.flatnonzero(labels.codes >= 0)
+    cells = cells[:: max(1, len(cells) // _SAMPLED_CELL_COUNT)]
+    rows, codes = inputs.read_rows(name, cells), labels.codes[cells]
+    if rows.shape[1] != codes.max() + 1 and rows.min() < 0:
+        return True
+    return not any(
+        ContingencyTable(codes, columns).ari() > THRESHOLDS.max_membership_ari
+        for columns in (rows.argmax(axis=1), rows.argmin(axis=1))
+    )

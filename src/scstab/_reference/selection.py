@@ -1,27 +1,31 @@
 """Select an exact replay, the best stored graph, or a recipe fitted from the labels."""
 
 from dataclasses import replace
+from importlib.util import find_spec
 from typing import NamedTuple
 
 import numpy as np
 
-from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter, build_recipe
+from .._core.labels import Labels
+from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter, Recipe, build_recipe
 from .._core.states import Reproduction, Source
-from .._execute.engines import EngineChoice
-from .candidates import Candidate, diagnose_candidate
-from .conventions import SEURAT
+from .._execute.dataset import Dataset
+from .._execute.engines import REPLAY_ENGINE, SCANPY_ENGINE, EngineChoice, should_replay
+from .._execute.replay import list_replay_variants
+from .._execute.runner import execute_runs
+from .._execute.task import Engine
+from .._runs.runs import make_unchanged_run
+from ..metrics._contingency import ContingencyTable
+from .candidates import Candidate, diagnose_candidate, fit_resolution, is_unreachable
+from .context import InferenceContext
 from .inputs import StoredGraph
-from .neighbor_parameters import list_searchable_representations
-from .problem import RecipeProblem
-from .records import Record
-from .replay import expects_exact_replay, find_exact_replay, identify_networkit
-from .resolution import fit_resolution
-from .search import GraphSearch, GraphSettings
+from .records import RAPIDS, SEURAT, Record
+from .search import GraphSearch, GraphSettings, list_searchable_representations
 from .statistics import LabelledGraph
 from .thresholds import THRESHOLDS
 
 
-class Outcome(NamedTuple):
+class Selection(NamedTuple):
     candidate: Candidate
     reproduced: Reproduction
     stored: Candidate | None = None
@@ -29,31 +33,31 @@ class Outcome(NamedTuple):
 
 
 def select_candidate(
-    problem: RecipeProblem, candidates: list[Candidate], record: Record, engine: EngineChoice
-) -> Outcome | None:
+    context: InferenceContext, candidates: list[Candidate], record: Record, engine: EngineChoice
+) -> Selection | None:
     """Return the best recipe, or else the closest. Return ``None`` if there is nothing to cluster.
 
     ``record`` has the clusterer's parameters for the case that ``candidates`` is empty.
     """
     if exact := find_exact_replay(candidates, engine):
-        return Outcome(exact, Reproduction.EXACTLY)
+        return Selection(exact, Reproduction.EXACTLY)
     stored, best = None, None
     if candidates:
         stored = replace(candidates[0], replay_failed=expects_exact_replay(candidates[0], engine))
-        best = identify_networkit(_select_graph(problem, fit_resolution(stored)), engine)
-    elif search := _create_search(problem, record, None):
+        best = identify_networkit(_select_graph(context, fit_resolution(stored)), engine)
+    elif search := _create_search(context, record, None):
         search.search_globally()
-        best = _select_finalist(_list_finalists(problem, record, search))
+        best = _select_top_candidate(_list_top_candidates(context, record, search))
     if best is None:
         return None
     is_accepted = diagnose_candidate(best).is_accepted
-    return Outcome(best, Reproduction.APPROXIMATELY if is_accepted else Reproduction.NO, stored)
+    return Selection(best, Reproduction.APPROXIMATELY if is_accepted else Reproduction.NO, stored)
 
 
-def _select_graph(problem: RecipeProblem, stored: Candidate) -> Candidate:
+def _select_graph(context: InferenceContext, stored: Candidate) -> Candidate:
     """Return ``stored`` unless the labels clearly prefer a graph that the search builds."""
     diagnosis, statistics = diagnose_candidate(stored), stored.statistics
-    if problem.statement.names_graph or stored.matches_modularity:
+    if context.statement.names_graph or stored.matches_modularity:
         return stored
     # The search builds plain kNN graphs. They replace no other kind that fits, and never Seurat's.
     if not stored.is_scanpy_knn and (diagnosis.is_accepted or stored.record.convention is SEURAT):
@@ -64,16 +68,18 @@ def _select_graph(problem: RecipeProblem, stored: Candidate) -> Candidate:
     )
     if diagnosis == (True, None) and is_typical and not statistics.is_informative:
         return stored.with_assumed(NEIGHBOR_PARAMETERS)
-    if (search := _create_search(problem, stored.record, stored)) is None:
+    if (search := _create_search(context, stored.record, stored)) is None:
         return _mark_unidentified_parameters(stored, None)
     if diagnosis.is_accepted and statistics.is_informative:
         search.search_locally()
     else:
         search.search_globally()
-    finalists = _list_finalists(problem, stored.record, search)
+    top_candidates = _list_top_candidates(context, stored.record, search)
     if diagnosis.is_accepted:
-        finalists = [finalist for finalist in finalists if _has_lower_misfit(finalist, stored)]
-    if best := _select_finalist(finalists):
+        top_candidates = [
+            candidate for candidate in top_candidates if _has_lower_misfit(candidate, stored)
+        ]
+    if best := _select_top_candidate(top_candidates):
         is_closer = (
             best.statistics.median_ari > statistics.median_ari + THRESHOLDS.default_preference
         )
@@ -82,27 +88,27 @@ def _select_graph(problem: RecipeProblem, stored: Candidate) -> Candidate:
     return _mark_unidentified_parameters(stored, search)
 
 
-def _select_finalist(finalists: list[Candidate]) -> Candidate | None:
-    """Return the finalist whose reruns best reproduce the labels. The first has an advantage."""
+def _select_top_candidate(top_candidates: list[Candidate]) -> Candidate | None:
+    """Return the candidate whose reruns best reproduce the labels. The first has an advantage."""
     best, best_score = None, (False, -np.inf)
-    for rank, finalist in enumerate(map(fit_resolution, finalists)):
-        statistics = finalist.statistics
+    for rank, candidate in enumerate(map(fit_resolution, top_candidates)):
+        statistics = candidate.statistics
         ari = statistics.median_ari - THRESHOLDS.misfit_penalty * statistics.misfit.fraction
         if rank == 0:
             ari += THRESHOLDS.default_preference
-        score = (diagnose_candidate(finalist).is_accepted, ari)
+        score = (diagnose_candidate(candidate).is_accepted, ari)
         if score > best_score:
-            best, best_score = finalist, score
+            best, best_score = candidate, score
         if score >= (True, THRESHOLDS.same_partition_ari):
             break
     return best
 
 
-def _has_lower_misfit(finalist: Candidate, stored: Candidate) -> bool:
+def _has_lower_misfit(candidate: Candidate, stored: Candidate) -> bool:
     """Compare the misfits, at a z-score that falls with the evidence against ``stored``."""
     statistics = stored.statistics
     differing = {
-        name for name in NEIGHBOR_PARAMETERS if finalist.recipe[name] != stored.recipe[name]
+        name for name in NEIGHBOR_PARAMETERS if candidate.recipe[name] != stored.recipe[name]
     }
     if diagnose_candidate(stored).contradicts_record:
         z_score = 0.0
@@ -117,10 +123,10 @@ def _has_lower_misfit(finalist: Candidate, stored: Candidate) -> bool:
         z_score = THRESHOLDS.identification_z_score
     else:
         z_score = THRESHOLDS.z_score
-    connections = finalist.labelled_graph.connections
+    connections = candidate.labelled_graph.connections
     return bool(differing) and any(
         statistics.misfit.exceeds(connections.compute_misfit(resolution), z_score)
-        for resolution in {finalist.recipe.resolution, stored.recipe.resolution}
+        for resolution in {candidate.recipe.resolution, stored.recipe.resolution}
     )
 
 
@@ -145,11 +151,11 @@ def _mark_unidentified_parameters(stored: Candidate, search: GraphSearch | None)
 
 
 def _create_search(
-    problem: RecipeProblem, record: Record, stored: Candidate | None
+    context: InferenceContext, record: Record, stored: Candidate | None
 ) -> GraphSearch | None:
     """Return a search that starts at the stored graph, at its orphaned record, or at defaults."""
-    inputs, parameters = problem.inputs, problem.merge_parameters(record)
-    representations = list_searchable_representations(inputs, problem.labels, problem.stated)
+    inputs, parameters = context.inputs, context.merge_parameters(record)
+    representations = list_searchable_representations(inputs, context.labels, context.stated)
     if not representations:
         return None
     known = dict(inputs.neighbors_records["neighbors"].params)
@@ -168,27 +174,122 @@ def _create_search(
     start = start._replace(
         **{name: parameters[name].value for name in start._fields if name in parameters}
     )
-    fixed = set(problem.stated)
+    fixed = set(context.stated)
     if parameters["algorithm"].value in ("leiden", *record.convention.always_weighted):
         # Unweighted Leiden is rare, and the freedom would let other clusterers' labels pass.
         fixed.add("use_weights")
-    return GraphSearch(inputs, problem.labels.codes, representations, start, fixed)
+    return GraphSearch(inputs, context.labels.codes, representations, start, fixed)
 
 
-def _list_finalists(problem: RecipeProblem, record: Record, search: GraphSearch) -> list[Candidate]:
-    finalists = []
-    for settings in search.list_finalists():
+def _list_top_candidates(
+    context: InferenceContext, record: Record, search: GraphSearch
+) -> list[Candidate]:
+    top_candidates = []
+    for settings in search.list_top_candidates():
         fitted = {
             name: Parameter(
                 value, Source.FITTED if search.is_fitted(settings, name) else Source.ASSUMED
             )
             for name, value in settings._asdict().items()
         }
-        parameters = problem.merge_parameters(record) | fitted | problem.stated
+        parameters = context.merge_parameters(record) | fitted | context.stated
         recipe = build_recipe(parameters)
-        dataset = problem.inputs.make_dataset(recipe, problem.labels.codes >= 0)
+        dataset = context.inputs.make_dataset(recipe, context.labels.codes >= 0)
         graph = StoredGraph(None, {name: parameters[name] for name in NEIGHBOR_PARAMETERS})
-        finalists.append(
-            Candidate(record, graph, parameters, LabelledGraph(problem.labels, recipe, dataset))
+        top_candidates.append(
+            Candidate(record, graph, parameters, LabelledGraph(context.labels, recipe, dataset))
         )
-    return finalists
+    return top_candidates
+
+
+def can_replay(labels: Labels, recipe: Recipe, dataset: Dataset, engine: EngineChoice) -> bool:
+    """Return whether ``engine`` accepts the cost of the likeliest replay of ``recipe``."""
+    if recipe.algorithm != "leiden" or recipe.obsp is None or engine == "fast":
+        return False
+    likeliest = replace(recipe, **list_replay_variants(labels, recipe)[0])
+    return should_replay(engine, likeliest, dataset.get_adjacency())
+
+
+def _can_replay_candidate(candidate: Candidate, engine: EngineChoice) -> bool:
+    graph = candidate.labelled_graph
+    is_rapids = candidate.record.convention is RAPIDS
+    return not is_rapids and can_replay(graph.labels, candidate.recipe, graph.dataset, engine)
+
+
+def find_exact_replay(candidates: list[Candidate], engine: EngineChoice) -> Candidate | None:
+    """Return the first candidate that replays exactly, with the parameters of that replay."""
+    for candidate in candidates:
+        misfit = candidate.statistics.misfit
+        if (
+            not _can_replay_candidate(candidate, engine)
+            or misfit.exceeds(candidates[0].statistics.misfit, THRESHOLDS.z_score)
+            or misfit.smoothed_fraction > THRESHOLDS.max_replay_misfit
+            or is_unreachable(candidate)
+        ):
+            continue
+        adjacency = candidate.labelled_graph.dataset.get_adjacency()
+        for variant in _list_variants(candidate):
+            if should_replay(engine, variant.recipe, adjacency) and _reproduces_labels(
+                variant, REPLAY_ENGINE
+            ):
+                # With another modularity, this is a later graph that has the same clusters.
+                is_later_graph = variant.matches_modularity is False
+                return variant.with_assumed(NEIGHBOR_PARAMETERS) if is_later_graph else variant
+    return None
+
+
+def _list_variants(candidate: Candidate) -> list[Candidate]:
+    source, flavor = candidate.parameters["random_state"].source, candidate.parameters.get("flavor")
+    is_known = candidate.record.is_from_scanpy and source != Source.STATED
+    variants = list_replay_variants(
+        candidate.labelled_graph.labels,
+        candidate.recipe,
+        seed_recorded=source == Source.RECORDED if is_known else None,
+    )
+    return [
+        candidate.with_parameters(
+            {name: Parameter(value, Source.INFERRED) for name, value in variant.items()}
+            | candidate.parameters
+        )
+        for variant in variants
+        if flavor is None or variant["flavor"] == flavor.value
+    ]
+
+
+def _reproduces_labels(candidate: Candidate, engine: Engine) -> bool:
+    graph = candidate.labelled_graph
+    (rerun,) = execute_runs([make_unchanged_run(candidate.recipe)], engine, graph.dataset).values()
+    return ContingencyTable(graph.labels.codes, rerun).is_identical
+
+
+def identify_networkit(candidate: Candidate, engine: EngineChoice) -> Candidate:
+    """Add ``flavor="networkit"`` to ``candidate`` if that flavor returns exactly its labels."""
+    if (
+        not candidate.matches_modularity
+        or "flavor" in candidate.parameters
+        or not _can_replay_candidate(candidate, engine)
+        or find_spec("networkit") is None
+    ):
+        return candidate
+    variant = candidate.with_parameters({"flavor": Parameter("networkit", Source.INFERRED)})
+    return variant if _reproduces_labels(variant, SCANPY_ENGINE) else candidate
+
+
+def expects_exact_replay(candidate: Candidate, engine: EngineChoice) -> bool:
+    """Return whether a replay is tried, and can fail only if the object was modified.
+
+    That is so for igraph, whose results do not depend on its version, unlike leidenalg's.
+    A record with a modularity is checked by that instead.
+    """
+    labels, record = candidate.labelled_graph.labels, candidate.record
+    sources = {candidate.parameters[name].source for name in ("resolution", "random_state")}
+    return (
+        record.is_from_scanpy
+        and record.modularity is None
+        and sources == {Source.RECORDED}
+        and bool((labels.codes >= 0).all())
+        and labels.order == list(map(str, range(len(labels.order))))
+        and not labels.is_ordered_by_size()
+        and _can_replay_candidate(candidate, engine)
+        and list_replay_variants(labels, candidate.recipe)[0]["flavor"] == "igraph"
+    )

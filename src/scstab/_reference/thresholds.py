@@ -43,10 +43,10 @@ class Thresholds:
     """For clusters that gain by joining, or for Leiden with its tool's other edge weighting."""
     unusual_louvain_weights_penalty: float = 0.01
     default_preference: float = 0.03
-    """The advantage of default values: in ARI between finalists, and in misfit for a usual k."""
+    """The advantage of defaults: in ARI between top candidates, and in misfit for a usual k."""
     usual_n_neighbors: tuple[int, int] = (10, 50)
     ari_tie: float = 0.005
-    max_finalists: int = 4
+    max_top_candidates: int = 4
 
     # The search, and its failure.
     search_cell_count: int = 4_000

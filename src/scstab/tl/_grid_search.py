@@ -39,7 +39,7 @@ from .._io.grid_searches import save_grid_search
 from .._io.slots import read_setting
 from .._io.sweeps import check_inputs_not_replaced
 from .._perturbations.subsample import SUBSAMPLE_FRACTION
-from .._reference.statement import validate_stated_parameters
+from .._reference.context import validate_stated_parameters
 from .._runs.runs import check_run_count
 from ._recipe import resolve_knn_parameters
 

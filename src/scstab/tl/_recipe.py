@@ -12,16 +12,14 @@ from .._execute.engines import EngineChoice
 from .._input.clustering import list_saved_representations, read_clustering_inputs
 from .._input.columns import read_labels, restrict_labels
 from .._io.references import load_current_reference
+from .._reference.context import InferenceContext, StatedRecipe, complete_neighbor_parameters
 from .._reference.inputs import ClusteringInputs
-from .._reference.neighbor_parameters import complete_neighbor_parameters
-from .._reference.problem import RecipeProblem
 from .._reference.recover import (
     ResolvedRecipe,
     find_default_reference,
     recover_recipe,
     resolve_recipe,
 )
-from .._reference.statement import StatedRecipe
 from .._runs.reference import Reference
 
 
@@ -50,7 +48,7 @@ def resolve_reference(
     if restrict_to is not None and (saved is None or saved.restrict_to != restrict_to):
         labels = restrict_labels(adata, labels, restrict_to)
         statement = StatedRecipe({}, restrict_to=restrict_to)
-        return recover_recipe(RecipeProblem(inputs, name, labels, statement), engine)
+        return recover_recipe(InferenceContext(inputs, name, labels, statement), engine)
     return resolve_recipe(inputs, name, labels, saved, engine)
 
 

@@ -44,7 +44,7 @@ from .._io.sweeps import (
     save_sweep,
 )
 from .._perturbations.subsample import SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT, check_cell_count
-from .._reference.statement import validate_restriction, validate_stated_parameters
+from .._reference.context import validate_restriction, validate_stated_parameters
 from .._runs.runs import check_run_count
 from ._options import validate_store
 from ._recipe import resolve_knn_parameters, resolve_reference

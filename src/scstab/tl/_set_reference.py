@@ -15,15 +15,19 @@ from .._input.columns import read_labels, restrict_labels
 from .._io.commit import check_writable_adata, save_references
 from .._io.references import encode_saved_reference, load_current_reference
 from .._perturbations.seed import list_seed_variants
+from .._reference.context import (
+    InferenceContext,
+    StatedRecipe,
+    validate_restriction,
+    validate_stated_parameters,
+)
 from .._reference.functions import check_user_functions
-from .._reference.problem import RecipeProblem
 from .._reference.recover import (
     ResolvedRecipe,
     build_custom_reference,
     load_saved_recipe,
     recover_recipe,
 )
-from .._reference.statement import StatedRecipe, validate_restriction, validate_stated_parameters
 from .._runs.reference import Reference
 from .._runs.runs import make_unchanged_run
 from ._pipeline import add_stated_batch
@@ -152,7 +156,9 @@ def set_reference(
         custom = build_custom_reference(inputs, name, labels, statement)
         checked = _check_function(load_saved_recipe(inputs, custom), engine)
     else:
-        checked = recover_recipe(RecipeProblem(inputs, name, labels, statement), engine).reference
+        checked = recover_recipe(
+            InferenceContext(inputs, name, labels, statement), engine
+        ).reference
     checked = add_stated_batch(adata, checked, batch, n_jobs)
     return save_references(adata, {name: encode_saved_reference(adata, checked)}, copy=copy)
 

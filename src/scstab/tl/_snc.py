@@ -14,7 +14,7 @@ from .._input.representations import find_embedding_key, read_coordinates
 from .._io.commit import check_slots_free, check_writable_adata, commit_result, validate_key
 from .._io.fingerprints import compute_fingerprints
 from .._io.schema import format_column, format_snc_key
-from .._reference.statement import validate_stated_parameters
+from .._reference.context import validate_stated_parameters
 from ..metrics._snc import (
     MIN_SNC_POINTS,
     WALK_RATIO,

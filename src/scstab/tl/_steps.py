@@ -28,10 +28,9 @@ from .._io.references import load_current_reference, load_stated_steps
 from .._io.slots import read_codes
 from .._preprocessing.inference import infer_pipeline
 from .._preprocessing.pipeline import Pipeline
+from .._reference.context import InferenceContext, StatedRecipe
 from .._reference.inputs import ClusteringInputs
-from .._reference.problem import RecipeProblem
 from .._reference.recover import ResolvedRecipe, load_saved_recipe, recover_recipe, resolve_recipe
-from .._reference.statement import StatedRecipe
 from .._reference.steps import (
     StepLabels,
     are_explained,
@@ -200,9 +199,9 @@ def _resolve_restricted_step(adata: AnnData, step: StepLabels, inputs: Clusterin
     if saved and np.array_equal(saved.labels.codes, step.labels.codes):
         return make_step(replace(saved, restrict_to=None))
     statement = StatedRecipe({}, restrict_to=(step.name, step.labels.order))
-    problem = RecipeProblem(inputs, step.name, step.labels, statement, requires_fit=True)
+    context = InferenceContext(inputs, step.name, step.labels, statement, requires_fit=True)
     try:
-        reference = recover_recipe(problem, "auto").reference
+        reference = recover_recipe(context, "auto").reference
     except NextCallError as error:
         raise ValueError(
             "Its clusters do not come from a graph of this object. If they were made in an object "

@@ -1,20 +1,79 @@
 """One column's labels, with the stored graphs and stated parameters that constrain its recipe."""
 
+from collections.abc import Callable
+from functools import partial
+from typing import Any, NamedTuple
+
+from .._core.arguments import (
+    validate_choice,
+    validate_integer,
+    validate_list,
+    validate_metric,
+    validate_positive,
+    validate_seed,
+    validate_string,
+)
 from .._core.labels import Labels
 from .._core.messages import quote_names
-from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter, Parameters, Recipe
+from .._core.recipe import (
+    NEIGHBOR_PARAMETERS,
+    Parameter,
+    Parameters,
+    Recipe,
+    Restriction,
+)
 from .._core.states import Source
 from .._execute.dataset import Dataset
-from .conventions import UNASSIGNED_LABELS
 from .graphs import make_foreign_graph
 from .inputs import ClusteringInputs, StoredGraph
-from .neighbor_parameters import complete_neighbor_parameters
-from .records import Record
-from .statement import StatedRecipe
+from .records import UNASSIGNED_LABELS, Record, mark_assumed
 from .statistics import LabelledGraph
 
+_VALIDATORS: dict[str, Callable[[str, Any], Any]] = {
+    "resolution": validate_positive,
+    "algorithm": partial(validate_choice, choices=("leiden", "louvain")),
+    "flavor": partial(validate_choice, choices=("igraph", "leidenalg", "networkit")),
+    "n_iterations": lambda name, value: -1 if value == -1 else validate_integer(name, value),
+    "use_weights": lambda _, value: bool(value),
+    "random_state": lambda _, value: validate_seed(value),
+    "obsp": validate_string,
+    "use_rep": validate_string,
+    "n_pcs": validate_integer,
+    "n_neighbors": partial(validate_integer, lowest=2),
+    "metric": validate_metric,
+}
 
-class RecipeProblem:
+
+class StatedRecipe(NamedTuple):
+    """The arguments of ``set_reference``."""
+
+    parameters: Parameters
+    neighbors_key: str | None = None
+    restrict_to: Restriction | None = None
+
+    @property
+    def names_graph(self) -> bool:
+        return self.neighbors_key is not None or "obsp" in self.parameters
+
+
+def validate_stated_parameters(**values: Any) -> Parameters:
+    """Return the validated ``values``, omitting those that are ``None``."""
+    return {
+        name: Parameter(_VALIDATORS[name](name, value), Source.STATED)
+        for name, value in values.items()
+        if value is not None
+    }
+
+
+def validate_restriction(restrict_to: Any) -> Restriction | None:
+    if restrict_to is None:
+        return None
+    if isinstance(restrict_to, str) or len(restrict_to) != 2:
+        raise ValueError("restrict_to must be (column, categories), as in ('leiden', ['0', '3']).")
+    return restrict_to[0], validate_list("restrict_to", restrict_to[1], lambda _, label: str(label))
+
+
+class InferenceContext:
     """``statement`` is ``None`` unless the user called ``set_reference``.
 
     With a statement the closest recipe is accepted even if it does not reproduce the labels,
@@ -34,6 +93,7 @@ class RecipeProblem:
         self.inputs, self.name, self.labels = inputs, name, labels
         self.is_stated, self.statement = statement is not None, statement or StatedRecipe({})
         self.stated, self.restrict_to = self.statement.parameters, self.statement.restrict_to
+        _validate_n_neighbors(inputs, self.stated)
         self.graphs = _list_allowed_graphs(inputs, self.statement)
         self._datasets: dict[str | None, Dataset] = {}
         self._labelled_graphs: dict[tuple[str | None, bool, bool], LabelledGraph] = {}
@@ -108,3 +168,49 @@ def _list_allowed_graphs(inputs: ClusteringInputs, statement: StatedRecipe) -> l
             f"That graph was built with {actual}. Omit {argument}= to have one built as stated."
         )
     return [graph._replace(parameters=parameters)]
+
+
+def get_default_neighbor_parameters(inputs: ClusteringInputs) -> Parameters:
+    """Return those of the default graph, or else defaults on the only representation, if any."""
+    if inputs.stored_graphs and not (graph := inputs.stored_graphs[0]).fixed_reason:
+        return {name: parameter for name, parameter in graph.parameters.items() if name != "obsp"}
+    names = [
+        name for name in inputs.clusterable_representations if name != "X"
+    ] or inputs.clusterable_representations
+    if len(names) != 1:
+        return {}
+    return _fill_defaults(inputs, {"use_rep": Parameter(names[0], Source.ASSUMED)})
+
+
+def complete_neighbor_parameters(inputs: ClusteringInputs, stated: Parameters) -> Parameters:
+    """Return ``stated``, completed from the default graph."""
+    _validate_n_neighbors(inputs, stated)
+    defaults = mark_assumed(get_default_neighbor_parameters(inputs))
+    parameters = defaults | stated
+    if "use_rep" not in parameters:
+        raise ValueError(
+            "No stored graph identifies the representation that was clustered. Pass use_rep=, "
+            f"one of {quote_names(inputs.widths)}."
+        )
+    if (
+        defaults
+        and parameters["use_rep"].value != defaults["use_rep"].value
+        and "n_pcs" not in stated
+    ):
+        del parameters["n_pcs"]
+    return _fill_defaults(inputs, parameters)
+
+
+def _fill_defaults(inputs: ClusteringInputs, parameters: Parameters) -> Parameters:
+    n_pcs = parameters["n_pcs"].value if "n_pcs" in parameters else None
+    width = inputs.read_coordinates(parameters["use_rep"].value, n_pcs).shape[1]
+    values = {"n_pcs": width, "metric": "euclidean", "n_neighbors": min(15, inputs.n_cells)}
+    defaults = {name: Parameter(value, Source.ASSUMED) for name, value in values.items()}
+    return defaults | {name: parameters[name] for name in NEIGHBOR_PARAMETERS if name in parameters}
+
+
+def _validate_n_neighbors(inputs: ClusteringInputs, stated: Parameters) -> None:
+    if "n_neighbors" in stated and stated["n_neighbors"].value > inputs.n_cells:
+        raise ValueError(
+            f"n_neighbors must be between 2 and the number of cells, {inputs.n_cells}."
+        )
