@@ -33,6 +33,12 @@ def validate_positive(name: str, value: Any) -> float:
     return float(value)
 
 
+def validate_non_negative(name: str, value: Any) -> float:
+    if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+        raise ValueError(f"{name} must be a number, 0 or more, not {value!r}.")
+    return float(value)
+
+
 def validate_proportion(name: str, value: Any) -> float:
     if not isinstance(value, Real) or not 0 <= float(value) <= 1:
         raise ValueError(f"{name} must be between 0 and 1, not {value!r}.")

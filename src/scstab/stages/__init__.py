@@ -2,5 +2,6 @@
 
 from ._base import Stage, register
 from ._cells import Cells
+from ._harmony import Harmony
 
-__all__ = ["Cells", "Stage", "register"]
+__all__ = ["Cells", "Harmony", "Stage", "register"]
