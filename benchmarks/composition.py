@@ -159,7 +159,7 @@ def build_cells(counts: np.ndarray, samples: pd.DataFrame) -> AnnData:
 def compute_q_values(scenario: Scenario, tables: Sequence[np.ndarray]) -> np.ndarray:
     """Return trials × clusters. The first trials are checked against ``get.composition``."""
     import scstab
-    from scstab._analysis.composition import compare_shares
+    from scstab._analyses.composition.shares import compare_shares
     from scstab._input.design import read_design
 
     one_cell_each = build_cells(np.ones((len(scenario.samples), 1), int), scenario.samples)

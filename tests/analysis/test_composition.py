@@ -21,8 +21,8 @@ from support import (
 )
 
 import scstab
-from scstab._analysis.composition import compare_shares
-from scstab._analysis.quasibinomial import fit_quasibinomial
+from scstab._analyses.composition.quasibinomial import fit_quasibinomial
+from scstab._analyses.composition.shares import compare_shares
 from scstab._input.design import read_design
 
 DESIGN = {"sample": "sample", "condition": "condition"}
@@ -493,7 +493,9 @@ def test_subcluster_share_is_relative_to_the_parent(cells):
 def test_sentence_and_plot_have_the_direction_of_the_fit(condition, direction):
     counts = simulate_counts(np.random.default_rng(0), folds=np.geomspace(0.3, 12, 12))
     adata, design = build_scored_cells(counts, SAMPLES), DESIGN | {"condition": condition}
-    assert f"{direction}: cluster 0." in scstab.get.methods(adata, results=True, **design)
+    assert f"{direction}: cluster 0 (significant in " in scstab.get.methods(
+        adata, results=True, **design
+    )
     ax = scstab.pl.composition(adata, **design, show=False)
     assert_legible(ax)
     top_interval = ax.collections[0].get_segments()[0][:, 0]

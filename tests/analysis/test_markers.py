@@ -25,13 +25,16 @@ from support import (
 )
 
 import scstab
-from scstab._analysis.gene_scores import MarkerTest, compute_gene_scores, sort_genes
-from scstab._analysis.markers import compute_cluster_scores
+from scstab._analyses.markers.analysis import Markers
+from scstab._analyses.markers.scores import (
+    MarkerTest,
+    compute_cluster_scores,
+    compute_gene_scores,
+    sort_genes,
+)
 from scstab._analysis.matching import match_reference, match_run
 from scstab._input.expression import ExpressionSource, read_genes
-from scstab._summary.markers import open_markers
-from scstab._summary.opening import open_result
-from scstab._text.claims import format_marker_findings
+from scstab._summary.opening import open_analysis, open_result
 
 METHODS = ["wilcoxon", "t-test", "t-test_overestim_var"]
 
@@ -203,7 +206,7 @@ def test_marker_sentence_has_the_counts_of_the_table(cells):
     add_remnant_runs(cells, find_cluster(cells, "enriched"))
     table = compute_marker_table(cells, n_genes=8, within=10)
     is_always_kept = table["n_kept"] == table["n_runs"]
-    (sentence,) = format_marker_findings(open_markers(cells, None)[1], "<{}>".format)
+    (sentence,) = open_analysis(cells, None, Markers)[1].format_findings("<{}>".format)
     assert re.findall(r"\d+", sentence)[:3] == [str(len(table)), str(is_always_kept.sum()), "10"]
     by_cluster = is_always_kept.groupby("cluster", sort=False)
     worst = by_cluster.mean().idxmin()

@@ -134,7 +134,7 @@ def test_marker_composition_and_merge_files_equal_library(study, skip_drawing, t
     design = {"sample": "library", "condition": "time", "groups": ["before", "after"]}
     design["paired_by"] = "mouse"
     (summary,) = skip_drawing
-    assert (summary.sample, summary.composition_options.paired_by) == ("library", "mouse")
+    assert (summary.sample, summary.options["composition"].paired_by) == ("library", "mouse")
 
     scstab.tl.stability(study, perturbations="seed", progress=False)
     scstab.tl.markers(study, layer="log")

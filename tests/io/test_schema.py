@@ -1,12 +1,14 @@
 """The schema lists exactly the keys that the tools store."""
 
 from collections.abc import Mapping
+from copy import deepcopy
 
 import pandas as pd
 import scanpy as sc
 from support import NO_PROGRESS, add_leiden, add_neighbors
 
 import scstab
+from scstab._analyses import ANALYSES
 from scstab._io import schema
 
 
@@ -19,6 +21,17 @@ def list_paths(value, declared, prefix=()):
         name = schema.ANY_NAME if schema.ANY_NAME in declared else key
         paths |= {(*prefix, name)} | list_paths(item, declared.get(name, {}), (*prefix, name))
     return paths
+
+
+def declare_stability_keys():
+    """Return the keys of a stability result with those of every analysis."""
+    declared = dict(schema.ENTRY_KEYS["stability"])
+    for analysis in ANALYSES:
+        for path in analysis.stored_keys:
+            branch = declared.setdefault(analysis.name, deepcopy(schema.ANALYSIS_KEYS))
+            for key in path.split("/"):
+                branch = branch.setdefault(key, {})
+    return declared
 
 
 def test_stored_keys_equal_declared_keys(counts):
@@ -39,6 +52,7 @@ def test_stored_keys_equal_declared_keys(counts):
         "references": counts.uns["scstab_references"]
     }
     declared = {**schema.ENTRY_KEYS, "references": {schema.ANY_NAME: schema.SAVED_REFERENCE_KEYS}}
+    declared["stability"] = declare_stability_keys()
     stored_paths, declared_paths = list_paths(stored, declared), list_paths(declared, declared)
 
     assert stored_paths <= declared_paths

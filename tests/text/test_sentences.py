@@ -21,7 +21,9 @@ from support import (
 
 import scstab
 from scstab import get
-from scstab._summary.markers import read_markers
+from scstab._analyses.interface import AnalysisContext
+from scstab._analyses.markers.analysis import Markers
+from scstab._analysis.recovery import RecoveryThresholds
 from scstab._summary.opening import open_result
 from scstab._text.csv import escape_formula
 from scstab._text.names import abbreviate_names, format_share
@@ -231,7 +233,8 @@ def make_marked_cells(annotation):
 @pytest.mark.parametrize("min_jaccard", [0.3, 0.97])
 def test_marker_outcomes_follow_min_jaccard(annotation, min_jaccard):
     adata = make_marked_cells(annotation)
-    table = read_markers(adata, open_result(adata, None), min_jaccard=min_jaccard).build_table()
+    context = AnalysisContext(adata, open_result(adata, None), RecoveryThresholds(min_jaccard))
+    table = Markers.load(context).build_table()
     clusters = get.clusters(adata, by="cluster", annotation=annotation, min_jaccard=min_jaccard)
     expected = (clusters["n_runs"] - clusters["n_recovered"])[table.index.get_level_values(0)]
     assert list(table["n_not_recovered"]) == list(expected)
@@ -254,5 +257,5 @@ def test_sentence_of_stale_markers_omits_the_recovery_count():
     assert "not always recovered" in get.methods(adata, results=True)
     run_tool("seed", adata, n_jobs=1)
     text = get.methods(adata, results=True, min_jaccard=0.3)
-    assert "These markers are stale" in text
+    assert "(This is stale: the runs changed.)" in text
     assert "not always recovered" not in text

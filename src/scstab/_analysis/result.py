@@ -70,8 +70,8 @@ class Result:
     """The reason for each perturbation that was skipped, wholly or in part."""
     seed_control: str = ""
     """The name of the control that reruns the reference's own graph under other seeds."""
-    markers: Mapping[str, Any] | None = None
-    """The stored entry of ``tl.markers``."""
+    analyses: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The stored entry of each analysis, by its name."""
     assignments: pd.DataFrame | None = None
     """The cells' stored ``confidence`` and ``alternative``, if there are any."""
     annotation: str | None = None
@@ -239,7 +239,7 @@ def merge_results(stored: Result, added: Result) -> Result:
         perturbation_info={**stored.perturbation_info, **added.perturbation_info},
         skipped={**still_skipped, **added.skipped},
         seed_control=max(seed_controls, key=lambda name: run_counts.get(name, 0)),
-        markers=stored.markers,
+        analyses=stored.analyses,
     )
     names = {*merged.perturbations, *merged.controls.values()} - {""}
     if merged.rerun_perturbations and merged.seed_control:

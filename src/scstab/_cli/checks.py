@@ -6,6 +6,7 @@ from pathlib import Path
 
 from anndata import AnnData
 
+from .._analyses.markers.options import resolve_marker_options
 from .._core.arguments import validate_choice, validate_list, validate_seed
 from .._core.files import check_writable
 from .._core.threads import resolve_thread_count
@@ -13,7 +14,6 @@ from .._execute.copies import ignore_duplicate_names
 from .._input.columns import read_labels, read_numeric_column
 from .._input.design import read_design, read_samples
 from .._input.expression import map_gene_symbols, read_genes, read_var
-from .._input.marker_test import resolve_marker_options
 from .._input.representations import find_embedding_key
 from ..tl._options import validate_name
 from ..tl._stability import PERTURBATIONS
@@ -39,7 +39,7 @@ def check_paths(options: Namespace) -> None:
         raise ValueError(f"--out {directory} is a file. Name a directory.")
     if options.file is not None:
         _check_source(options.file, directory, list_output_files(options))
-    check_replaceable(options)
+    check_replaceable(directory, list_output_files(options))
     try:
         check_writable(directory)
     except OSError as error:

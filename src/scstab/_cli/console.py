@@ -5,10 +5,10 @@ from pathlib import Path
 import pandas as pd
 
 from .._core.messages import format_count
+from .._summary.findings import format_findings, list_analysis_findings
 from .._summary.grid_search import open_grid_searches
 from .._summary.result import ResultSummary
-from .._text.claims import format_composition_findings
-from .._text.findings import format_findings
+from .._text.names import abbreviate_names
 from .outputs import list_leftover_files
 
 _MAX_ROWS = 25
@@ -17,11 +17,18 @@ _SUMMARY_COLUMNS = ["n_runs", "ari_min", "ari_median", "ari_max", "control_ari_m
 
 def print_summary(summary: ResultSummary, output_directory: Path, written_files: list[str]) -> None:
     answer, *details = format_findings(summary)
+    short_names = abbreviate_names(summary.recovery.clusters)
+    # The analyses that were requested are printed even if the findings have no room for them.
+    omitted = [
+        item
+        for item in list_analysis_findings(summary, short_names.__getitem__)
+        if item not in details
+    ]
     run_summary = summary.run_summary[_SUMMARY_COLUMNS]
     paragraphs = [
         [answer],
         _format_cluster_table(summary.cluster_table),
-        [*format_composition_findings(summary.composition, summary.noun), *details],
+        [*omitted, *details],
         [run_summary.to_string(float_format="{:.3f}".format, na_rep="-")],
         *([search.answer] for search in open_grid_searches(summary.adata)),
         _format_file_notes(summary, output_directory, written_files),

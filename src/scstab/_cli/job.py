@@ -8,10 +8,11 @@ from contextlib import contextmanager
 from anndata import AnnData
 
 from .. import tl
+from .._analyses.composition.analysis import Composition, CompositionOptions
 from .._core.scanpy_calls import use_scanpy
 from .._summary.grid_search import open_grid_search
 from .._summary.opening import open_result
-from .._summary.result import CompositionOptions, ResultSummary
+from .._summary.result import ResultSummary
 from ..tl._options import resolve_key
 from ..tl._recipe import resolve_reference_name
 from .checks import check_columns, check_markers, check_paths, check_values
@@ -50,7 +51,7 @@ def _summarize_result(adata: AnnData, key: str, options: Namespace) -> ResultSum
         open_result(adata, key, annotation=options.annotation),
         sample=design.pop("sample"),
         qc=options.qc,
-        composition_options=CompositionOptions(**design),
+        options={Composition.name: CompositionOptions(**design)},
     )
 
 

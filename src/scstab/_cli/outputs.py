@@ -3,6 +3,7 @@
 import hashlib
 import json
 from argparse import Namespace
+from collections.abc import Iterable
 from functools import partial
 from pathlib import Path
 
@@ -39,11 +40,11 @@ def list_output_files(options: Namespace) -> list[str]:
     return [*_DEFAULT_FILES, *optional]
 
 
-def check_replaceable(options: Namespace) -> None:
+def check_replaceable(output_directory: Path, file_names: Iterable[str]) -> None:
     """Raise if an output would replace a file that is not the command's, or was edited."""
-    manifest = _read_manifest(options.out)
-    for name in list_output_files(options):
-        path = options.out / name
+    manifest = _read_manifest(output_directory)
+    for name in file_names:
+        path = output_directory / name
         if path.exists() and not (path.is_file() and manifest.get(name) == _hash_file(path)):
             raise ValueError(
                 f"{path} was not written by scstab, or has been edited since. Move it, or choose "
@@ -71,13 +72,14 @@ def write_outputs(summary: ResultSummary, options: Namespace) -> list[str]:
             digests = {path.name: _hash_file(path) for path in directory.iterdir()}
             manifest = json.dumps(_read_manifest(options.out) | digests, indent=2)
             (directory / MANIFEST_NAME).write_text(manifest, encoding="utf-8")
-            check_replaceable(options)  # again, since the runs may have taken minutes
+            check_replaceable(options.out, digests)  # again, since the runs may take minutes
     except OSError as error:
         raise ValueError(
             f"Cannot write to {options.out}: {error.strerror or error}. Free disk space, or choose "
             "another --out."
         ) from error
-    return [name for name in list_output_files(options) if name in digests]
+    requested = [name for name in list_output_files(options) if name in digests]
+    return [*requested, *sorted(digests.keys() - requested)]
 
 
 def _build_tables(summary: ResultSummary, options: Namespace) -> dict[str, pd.DataFrame]:
@@ -94,10 +96,9 @@ def _build_tables(summary: ResultSummary, options: Namespace) -> dict[str, pd.Da
     }
     if not summary.boundaries.unavailable:
         tables["boundaries.csv"] = summary.boundaries.table.set_index("cluster")
-    if options.markers and summary.markers is not None:
-        tables["markers.csv"] = summary.markers.build_table()
-    if summary.composition is not None:
-        tables["composition.csv"] = summary.composition.build_table()
+    for analysis in summary.analyses:
+        if not analysis.staleness:
+            tables[f"{analysis.name}.csv"] = analysis.build_table()
     if options.grid_search:
         tables["grid_search.csv"] = get.grid_search(summary.adata, GRID_SEARCH_KEY)
     return tables

@@ -49,6 +49,9 @@ class Staleness:
             causes.append(f"describes the original cells, {self.original_cell_count:,} of them")
         return f"stale: {'; '.join(causes)}" if causes else ""
 
+    def flag_text(self, text: str) -> str:
+        return f"{text} (This is {self.short_message}.)" if self else text
+
     def format_warnings(self, key: str) -> list[str]:
         """Return one warning about the result ``key``, or none if nothing has changed."""
         if not self:

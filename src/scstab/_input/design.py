@@ -1,17 +1,153 @@
-"""Read each cell's sample, and each sample's condition, pair and covariates."""
+"""The samples of a test between conditions: read them, and build their design matrix."""
 
+import re
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import linalg
 
-from .._analysis.sample_design import MIN_SAMPLES_PER_GROUP, Design
 from .._core.arguments import validate_list, validate_string
 from .._core.labels import Labels, encode_labels
-from .._core.messages import format_count, quote_names
+from .._core.messages import format_count, join_words, quote_names
 from .._io.slots import read_column
+from .._text.names import pluralize
 from .columns import read_labels, read_user_obs
+
+MIN_SAMPLES_PER_GROUP = 2
+_BARE_VALUE = re.compile(r"true|false|yes|no|-?[\d.]+", re.IGNORECASE)
+
+
+class ModelMatrices(NamedTuple):
+    """The design matrix, with one row per sample. Together the two parts have full column rank."""
+
+    nuisance: np.ndarray
+    """The columns of the null model: the intercept, pairs and covariates."""
+    tested: np.ndarray
+    """The columns of the condition."""
+
+    @property
+    def full(self) -> np.ndarray:
+        return np.hstack(self)
+
+
+@dataclass(frozen=True, eq=False)
+class Design:
+    """The samples with their conditions. ``read_design`` validates them."""
+
+    codes: np.ndarray
+    """Each cell's row of ``samples``, or -1."""
+    samples: pd.DataFrame
+    """One row per sample. The model treats a categorical column as a factor, others as linear."""
+    condition: str
+    paired_by: str | None = None
+    covariates: Sequence[str] = ()
+
+    @property
+    def is_trend(self) -> bool:
+        """Whether the condition is a number, such as a dose."""
+        return not isinstance(self.samples[self.condition].dtype, pd.CategoricalDtype)
+
+    @cached_property
+    def groups(self) -> tuple[str, ...]:
+        """The compared conditions. Those of a trend are its lowest and highest value."""
+        values = self.samples[self.condition]
+        if self.is_trend:
+            return f"{values.min():g}", f"{values.max():g}"
+        return tuple(values.cat.categories)
+
+    def format_group(self, group: str) -> str:
+        """Return ``group``, after the condition's name if it is only a truth value or a number."""
+        return f"{self.condition} = {group}" if _BARE_VALUE.fullmatch(group) else group
+
+    def format_comparison(self) -> str:
+        """Return the phrase that follows "differs"."""
+        if self.is_trend:
+            return f"with {self.condition}"
+        return f"between {join_words(map(self.format_group, self.groups))}"
+
+    def format_contrast(self) -> str:
+        """Return the numerator and the denominator of a fold change."""
+        groups = list(map(self.format_group, self.groups))
+        if len(groups) > 2:
+            return f"the highest over the lowest of {join_words(groups)}"
+        return " over ".join(groups[::-1])
+
+    def describe_comparison(self) -> str:
+        """Return the phrase of the methods that follows "was"."""
+        if self.is_trend:
+            return (
+                f"tested for a trend in '{self.condition}' ({' to '.join(self.groups)}; "
+                f"{len(self.samples)} samples)"
+            )
+        sample_counts = self.samples[self.condition].value_counts(sort=False)
+        groups = (f"{group} ({count} samples)" for group, count in sample_counts.items())
+        return f"compared by '{self.condition}' between {join_words(groups)}"
+
+    def describe_terms(self) -> list[str]:
+        """Return a phrase of the methods for the pairs, and one for the covariates."""
+        terms = [f"paired by '{self.paired_by}'"] if self.paired_by else []
+        if self.covariates:
+            names = join_words(f"'{name}'" for name in self.covariates)
+            terms.append(f"adjusted for the {pluralize('covariate', len(self.covariates))} {names}")
+        return terms
+
+    @cached_property
+    def group_rows(self) -> np.ndarray:
+        """The values of the tested columns for each of ``groups``."""
+        return np.eye(len(self.groups))[:, 1:]
+
+    def select_samples(self, has_cells: np.ndarray) -> np.ndarray:
+        """Return the rows of the samples with cells, less those that lost their whole pair.
+
+        In a paired design, the rows are sorted by pair.
+        """
+        rows = np.flatnonzero(has_cells)
+        if self.paired_by is None:
+            return rows
+        pairs = self.samples[self.paired_by].cat.codes.to_numpy()
+        rows = rows[np.argsort(pairs[rows], kind="stable")]
+        return rows[np.bincount(pairs[rows])[pairs[rows]] > 1]
+
+    def encode_columns(self, names: Sequence[str]) -> np.ndarray:
+        """Return an intercept, then indicators for factors and a 0-to-1 scale for numbers."""
+        blocks = [np.ones(len(self.samples))]
+        for name in names:
+            values = self.samples[name]
+            if isinstance(values.dtype, pd.CategoricalDtype):
+                blocks.append(np.eye(len(values.cat.categories))[values.array.codes, 1:])
+            else:
+                numbers = values.to_numpy(float)
+                blocks.append((numbers - numbers.min()) / (np.ptp(numbers) or 1))
+        return np.column_stack(blocks)
+
+    @property
+    def nuisance_names(self) -> list[str]:
+        return [name for name in (self.paired_by, *self.covariates) if name is not None]
+
+    def is_confounded(self, names: Sequence[str], rows: np.ndarray | slice = slice(None)) -> bool:
+        """Return whether the columns ``names`` determine some contrast of the condition."""
+        without_condition, with_condition = (
+            np.linalg.matrix_rank(self.encode_columns(columns)[rows])
+            for columns in (names, [*names, self.condition])
+        )
+        return bool(with_condition - without_condition < len(self.groups) - 1)
+
+    def build_matrices(self, rows: np.ndarray) -> ModelMatrices | None:
+        """Return the design matrix of the samples ``rows``, or ``None`` if they allow no test."""
+        group_sizes = self.samples[self.condition].iloc[rows].value_counts()
+        is_replicated = self.is_trend or group_sizes.min() >= MIN_SAMPLES_PER_GROUP
+        if not len(rows) or not is_replicated or self.is_confounded(self.nuisance_names, rows):
+            return None
+        matrices = ModelMatrices(
+            linalg.orth(self.encode_columns(self.nuisance_names)[rows]),
+            self.encode_columns([self.condition])[rows, 1:],
+        )
+        return matrices if matrices.full.shape[1] < len(rows) else None
 
 
 def read_design(

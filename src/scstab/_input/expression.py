@@ -97,3 +97,12 @@ def map_gene_symbols(var: pd.DataFrame, column: str) -> pd.Series:
     symbols = pd.Series(var[column].to_numpy(object), names.index, object)
     symbols = symbols.where(symbols.notna() & (symbols != ""), names).map(str)
     return symbols.where(~symbols.duplicated(keep=False), symbols + " (" + names + ")")
+
+
+def apply_gene_symbols(
+    genes: pd.Series, var: pd.DataFrame, column: str | None, default_column: str | None
+) -> pd.Series:
+    """Name ``genes`` by ``column`` of ``var``, or else by ``default_column`` if it still exists."""
+    if column := column or (default_column if default_column in var.columns else None):
+        return genes.map(map_gene_symbols(var, column)).fillna(genes)
+    return genes

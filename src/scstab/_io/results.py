@@ -19,6 +19,7 @@ from .layout import list_result_keys
 from .ownership import read_column_snapshots
 from .references import decode_reference
 from .schema import (
+    ANALYSIS_KEYS,
     ASSIGNMENT_COLUMNS,
     PERTURBATION_FIELDS,
     REFERENCE_PARTITION,
@@ -74,7 +75,7 @@ def read_result(adata: AnnData, key: str) -> Result:
         },
         skipped=params.get("skipped", {}),
         seed_control=params["seed_control"],
-        markers=_select_markers(entry, labels),
+        analyses=_select_analyses(entry, labels),
         assignments=_read_assignments(key, columns, current_names, labels),
         sizes=dict(zip(current_names.values(), map(int, params["sizes"]), strict=True)),
         versions=params["versions"],
@@ -134,13 +135,15 @@ def _read_assignments(
     return pd.DataFrame({"confidence": confidence.to_numpy(), "alternative": alternative})
 
 
-def _select_markers(entry: Mapping[str, Any], labels: Labels) -> Mapping[str, Any] | None:
-    """Return the stored markers, unless they are those of a previous clustering."""
-    markers = entry.get("markers")
-    if markers is None or "annotation" in markers.get("params", {}):
-        return markers
+def _select_analyses(entry: Mapping[str, Any], labels: Labels) -> dict[str, Mapping[str, Any]]:
+    """Return the stored analyses, less those of a previous clustering."""
     digests = (entry["params"]["fingerprints"]["scored"], compute_digest(labels.codes))
-    return markers if read_setting(markers, "partition") in digests else None
+    return {
+        name: part
+        for name, part in entry.items()
+        if isinstance(part, Mapping) and ANALYSIS_KEYS.keys() <= part.keys()
+        if "annotation" in part["params"] or read_setting(part, "partition") in digests
+    }
 
 
 def _read_current_labels(

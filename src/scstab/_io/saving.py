@@ -121,4 +121,4 @@ def _build_entry(result: Result, store: str) -> dict[str, Any]:
         "store": store,
     }
     entry = {"runs": result.runs, "clusters": result.matches, "params": params}
-    return entry if result.markers is None else entry | {"markers": result.markers}
+    return {**result.analyses, **entry}

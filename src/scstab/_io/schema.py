@@ -33,26 +33,7 @@ PERTURBATION_FIELDS: FieldMap = {
     "held_fixed": "held_fixed",
     "reproduced": "reproduced",
 }
-MARKER_SETTINGS_FIELDS: FieldMap = {
-    "method": "method",
-    "tie_correct": "tie_correct",
-    "n_genes": "n_genes",
-    "within": "within",
-    "n_vars": "n_vars",
-    "expression": "expression",
-    "annotation": "annotation",
-}
-MARKER_RUN_FIELDS: FieldMap = {
-    "runs": "runs",
-    "perturbation": "perturbation",
-    "perturbations": "perturbations",
-    "controls": "controls",
-}
-MARKER_ARRAY_FIELDS: FieldMap = {
-    "ranks": "ranks",
-    "scores": "scores",
-    "not_recovered": "not_recovered",
-}
+RUN_SET_KEYS = ("runs", "perturbation", "perturbations", "controls")
 
 RECIPE_KEYS = (
     *("target_sum", "log_base", "hvg_flavor", "hvg_cutoffs", "hvg_batch", "n_genes"),
@@ -124,6 +105,14 @@ _COMMON_PARAMS = _declare(
 )
 _SNC_SCORES = _declare("steadiness", "cohesiveness")
 
+ANALYSIS_KEYS = _declare(
+    "partition",
+    params=_declare("annotation"),
+    fingerprints=_FINGERPRINTS,
+    runs=_declare(*RUN_SET_KEYS),
+)
+"""The keys of every analysis in a stability result. Each adds its own ``stored_keys``."""
+
 SAVED_REFERENCE_KEYS = _declare(
     "labels_fingerprint",
     "recorded",
@@ -142,14 +131,6 @@ ENTRY_KEYS: Mapping[ResultType, KeyTree] = {
         clusters=_declare(
             *("run", "cluster", "size", "jaccard", "n_lost", "n_gained", "partner"),
             *("joins_partner", "n_present", "outcome"),
-        ),
-        markers=_declare(
-            "partition",
-            *MARKER_ARRAY_FIELDS,
-            params=_declare(*MARKER_SETTINGS_FIELDS, "gene_symbols"),
-            fingerprints=_FINGERPRINTS,
-            reference=_declare("cluster", "gene", "rank", "score", "code"),
-            runs=_declare(*MARKER_RUN_FIELDS),
         ),
         params=_declare(
             *("reference", "seed_control", "n_cells", "sizes", "min_jaccard", "store"),

@@ -6,7 +6,8 @@ from pathlib import Path
 
 from anndata import AnnData
 
-from .._analysis.composition import DEFAULT_TEST, Test
+from .._analyses.composition.analysis import Composition, CompositionOptions
+from .._analyses.composition.shares import DEFAULT_TEST, Test
 from .._analysis.outcomes import MIN_JACCARD
 from .._analysis.recovery import MARGIN, MIN_RECOVERY, RecoveryThresholds
 from .._core.files import stage_files
@@ -15,7 +16,7 @@ from .._input.accessors import SlotKey, accept_accessors
 from .._io.layout import list_result_keys
 from .._io.slots import check_anndata
 from .._summary.opening import open_result
-from .._summary.result import CompositionOptions, ResultSummary
+from .._summary.result import ResultSummary
 from .page import render_page
 
 
@@ -69,20 +70,14 @@ def report(
     if key is None and has_other_results and not list_result_keys(adata, ResultType.STABILITY):
         _write_atomically(path, render_page(adata, None, annotation, basis))
         return
+    design = CompositionOptions(condition, groups, paired_by, covariates, test, alpha)
     summary = ResultSummary(
         adata,
         open_result(adata, key, annotation=annotation),
         RecoveryThresholds(min_jaccard, min_recovery, margin),
         sample,
         qc,
-        CompositionOptions(
-            condition=condition,
-            groups=groups,
-            paired_by=paired_by,
-            covariates=covariates,
-            test=test,
-            alpha=alpha,
-        ),
+        {Composition.name: design},
     )
     write_report(summary, path, basis)
 

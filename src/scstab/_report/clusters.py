@@ -5,21 +5,21 @@ from itertools import product
 from typing import Any
 
 from .._core.messages import format_count
-from .._summary.result import ResultSummary
-from .._text.findings import (
+from .._summary.findings import (
     MERGE_EXPLANATION,
     count_recovered_controls,
-    has_matching_markers,
     is_merged_without_partner,
 )
+from .._summary.result import ResultSummary
+from .._text.columns import Record, format_value
 from .._text.names import format_group, format_outcome, format_share, truncate_text
 from .columns import ColumnSets, select_largest_shares
 from .destinations import Destinations
 from .links import ClusterLinks
-from .tables import Record, build_table, format_value, group_records, list_records
+from .tables import build_table, group_records, list_records
 
 MAX_SECTIONS = 120
-_MAX_MARKERS, _MAX_BOUNDARIES = 25, 8
+_MAX_ANALYSIS_ROWS, _MAX_BOUNDARIES = 25, 8
 
 
 def build_cluster_sections(
@@ -27,19 +27,19 @@ def build_cluster_sections(
     links: ClusterLinks,
     columns: ColumnSets,
     destinations: Mapping[str, Destinations],
-    markers: list[Record],
-    composition: list[Record],
+    analyses: list[dict[str, Any]],
 ) -> list[dict[str, Any]]:
     """Return the sections of the worst ``MAX_SECTIONS`` clusters, worst first."""
     outcomes = group_records(_list_outcomes(summary, destinations), "cluster")
     pairs = summary.boundaries.table.sort_values("connectivity", ascending=False, kind="stable")
     boundaries = group_records(list_records(pairs), "cluster", "other")
-    markers_by_cluster = group_records(markers if has_matching_markers(summary) else [], "cluster")
-    tests = group_records(composition, "cluster")
-    # The heading names the cluster, so these tables omit their first column.
+    analysis_views = [
+        (analysis, view, group_records(list_records(view.rows), "cluster"))
+        for analysis in analyses
+        if (view := analysis["cluster_table"])
+    ]
+    # The heading names the cluster, so this table omits its first column.
     boundary_columns = columns.list_boundary_columns()[1:]
-    marker_columns = columns.list_marker_columns()[1:]
-    test_columns = columns.list_composition_columns(summary.composition_options.alpha)[1:]
     sections = []
     for row in list_records(summary.cluster_table[:MAX_SECTIONS]):
         name, index = row["cluster"], links.indices[row["cluster"]]
@@ -47,7 +47,6 @@ def build_cluster_sections(
             pair | {"cluster": name, "other": pair["cluster"]} if pair["other"] == name else pair
             for pair in boundaries.get(name, [])
         ]
-        genes = markers_by_cluster.get(name, [])
         stem = f"{summary.noun}_{links.short_names[name][:20]}"
         sections.append(
             {
@@ -68,10 +67,20 @@ def build_cluster_sections(
                 "boundaries": build_table(
                     f"{stem}_boundaries", adjacent, boundary_columns, _MAX_BOUNDARIES
                 ),
-                "markers": build_table(f"{stem}_markers", genes, marker_columns, _MAX_MARKERS),
-                "composition": build_table(
-                    f"{stem}_composition", tests.get(name, []), test_columns
-                ),
+                "analyses": [
+                    {
+                        "view": view,
+                        "warnings": analysis["warnings"],
+                        "table": build_table(
+                            f"{stem}_{analysis['name']}",
+                            rows[name],
+                            view.columns,
+                            _MAX_ANALYSIS_ROWS,
+                        ),
+                    }
+                    for analysis, view, rows in analysis_views
+                    if name in rows
+                ],
             }
         )
     return sections

@@ -8,6 +8,7 @@ from markupsafe import Markup
 
 from .._core.messages import format_count
 from .._summary.result import ResultSummary
+from .._text.columns import Column, format_ratio
 from .._text.names import (
     format_group,
     format_outcome,
@@ -17,7 +18,6 @@ from .._text.names import (
     truncate_text,
 )
 from .links import ClusterLinks
-from .tables import Column, format_ratio, format_value
 
 _MAX_FLOWS, _MIN_FLOW_SHARE = 3, 0.01
 
@@ -77,34 +77,6 @@ class ColumnSets:
             Column("Density ratio", "density_ratio"),
             Column("Connectivity", "connectivity"),
             Column("Share of runs that join them", "mixed", format_share),
-        ]
-
-    def list_marker_columns(self, *, is_linked: bool = True) -> list[Column]:
-        return [
-            self._cluster if is_linked else Column("Markers of", "cluster", truncate_text),
-            Column("Gene", "gene", truncate_text),
-            Column("Rank", "rank"),
-            Column("Runs kept", "n_kept n_runs", format_ratio),
-            Column("Median rank", "rank_median", "{:,g}".format),
-            Column("Worst rank", "rank_worst", "{:,.0f}".format),
-        ]
-
-    def list_composition_columns(self, alpha: float) -> list[Column]:
-        return [
-            self._cluster,
-            Column("Significant", "q", lambda q: format_value(q < alpha)),
-            Column(
-                "Higher in",
-                "higher_in q",
-                lambda group, q: truncate_text(group) if q is not None and q < alpha else "",
-            ),
-            Column("Log2 fold change", "log2_fold"),
-            Column("95% interval", "log2_fold_lower log2_fold_upper", _format_interval),
-            Column("q", "q"),
-            Column(
-                "Runs significant", "n_significant n_runs n_absent", _format_ratio_of_tested_runs
-            ),
-            Column("Offset by", "offset_by", self._format_name),
         ]
 
     def list_perturbation_columns(self) -> list[Column]:
@@ -183,12 +155,3 @@ def _format_ratio_with_bar(count: int, total: int) -> str:
 
 def _format_rate_as_ratio(rate: float, total: int) -> str:
     return format_ratio(round(rate * total), total)
-
-
-def _format_ratio_of_tested_runs(count: int, n_runs: int, n_absent: int) -> str:
-    untested = f" ({n_absent:,} not testable)" if n_absent else ""
-    return format_ratio(count, n_runs) + untested
-
-
-def _format_interval(lower: float, upper: float) -> str:
-    return f"{format_value(lower)} to {format_value(upper)}"

@@ -6,20 +6,18 @@ from typing import Any
 
 from anndata import AnnData
 
+from .._analyses.interface import Analysis, TableView, draw_analysis, has_figure
 from .._analysis.run_tables import build_recipe_table
 from .._core.messages import format_count, join_words
 from .._core.states import ResultType
 from .._io.layout import list_result_keys
+from .._summary.findings import LIMITATION, build_findings
 from .._summary.grid_search import GridSearchSummary
+from .._summary.methods import format_methods
 from .._summary.result import ResultSummary
 from .._summary.snc import build_snc_table, open_snc
 from .._summary.sweep import SweepSummary, find_majority_labels
-from .._text.claims import format_composition_findings, format_marker_findings
-from .._text.findings import LIMITATION, build_findings, has_matching_markers
-from .._text.methods import format_methods
-from .._text.names import truncate_text
 from ..pl._agreement import draw_agreement
-from ..pl._composition import draw_composition
 from ..pl._data import find_embedding, read_cluster_colours
 from ..pl._export import render_svg
 from ..pl._grid_search import draw_grid_search
@@ -30,7 +28,7 @@ from .columns import ColumnSets
 from .destinations import find_destinations
 from .embedding import build_embedding_data, sample_cells
 from .links import ClusterLinks
-from .tables import Record, build_full_table, build_table, encode_data_url, list_records
+from .tables import build_full_table, build_table, encode_data_url, list_records
 
 type Section = dict[str, Any]
 
@@ -46,8 +44,7 @@ def build_stability_section(
         for name in result.perturbations
     }
     colours = read_cluster_colours(summary.adata, result)
-    markers = list_records(summary.markers.build_table()) if summary.markers else []
-    tests = list_records(summary.composition.build_table()) if summary.composition else []
+    analyses = [_build_analysis_section(summary, links, analysis) for analysis in summary.analyses]
     return {
         "summary": summary,
         "findings": build_findings(summary, links.format_name),
@@ -55,13 +52,12 @@ def build_stability_section(
         "cluster_table": build_table(
             "clusters", list_records(summary.cluster_table), columns.list_cluster_columns()
         ),
-        "clusters": build_cluster_sections(summary, links, columns, destinations, markers, tests),
+        "clusters": build_cluster_sections(summary, links, columns, destinations, analyses),
         "embedding": embedding
         and build_embedding_data(summary, embedding, drawn_cells, destinations, links, colours),
         "perturbation_names": list(map(columns.format_perturbation, result.perturbations)),
         "merging": _build_merging_section(summary, columns),
-        "markers": _build_marker_section(summary, links, columns, markers),
-        "composition": _build_composition_section(summary, links, columns, tests),
+        "analyses": analyses,
         "agreement_figure": _render_figure(draw_agreement, [result]),
         "perturbation_table": build_table(
             "perturbations", list_records(summary.run_summary), columns.list_perturbation_columns()
@@ -92,37 +88,28 @@ def _build_merging_section(summary: ResultSummary, columns: ColumnSets) -> Secti
     }
 
 
-def _build_marker_section(
-    summary: ResultSummary, links: ClusterLinks, columns: ColumnSets, markers: list[Record]
-) -> Section | None:
-    if summary.markers is None:
-        return None
-    is_linked = has_matching_markers(summary)
-    worst_first = sorted(markers, key=lambda marker: marker["n_kept"] / (marker["n_runs"] or 1))
-    return {
-        "sentences": format_marker_findings(
-            summary.markers, links.format_name if is_linked else truncate_text
-        ),
-        "settings": summary.markers.settings,
-        "warning": summary.markers.staleness.short_message,
-        "is_linked": is_linked,
-        "table": build_table(
-            "markers", worst_first, columns.list_marker_columns(is_linked=is_linked)
-        ),
-    }
+def _build_analysis_section(
+    summary: ResultSummary, links: ClusterLinks, analysis: Analysis
+) -> Section:
+    format_name = analysis.select_formatter(links.format_name)
+    section = analysis.build_section(format_name)
+    title = analysis.name.replace("_", " ").capitalize()
+    stale_flag = analysis.staleness.short_message
 
+    def build_view(index: int, view: TableView) -> Section:
+        stem = f"{analysis.name}_{view.title}" if index else analysis.name
+        return {"view": view, "table": build_table(stem, list_records(view.rows), view.columns)}
 
-def _build_composition_section(
-    summary: ResultSummary, links: ClusterLinks, columns: ColumnSets, tests: list[Record]
-) -> Section | None:
-    if (composition := summary.composition) is None:
-        return None
     return {
-        "sentences": format_composition_findings(composition, summary.noun, links.format_name),
-        "figure": _render_figure(draw_composition, summary.result, composition),
-        "table": build_table(
-            "composition", tests, columns.list_composition_columns(composition.alpha)
-        ),
+        "name": analysis.name,
+        "title": title,
+        "heading": section.heading,
+        "warnings": [f"{title}: {stale_flag}."] if stale_flag else [],
+        "findings": analysis.format_findings(format_name),
+        "note": section.note,
+        "figure": has_figure(analysis) and _render_figure(draw_analysis, analysis, summary.result),
+        "tables": [build_view(index, view) for index, view in enumerate(section.tables)],
+        "cluster_table": section.cluster_table if analysis.matches_labels else None,
     }
 
 

@@ -1,50 +1,19 @@
 """Tables as the page shows them, each with the CSV file of its unrounded values."""
 
 import base64
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import pandas as pd
 
 from .._core.names import slugify
+from .._text.columns import Column, Record, format_value
 from .._text.csv import format_csv_rows
-
-type Record = dict[str, Any]
-"""One row of a table as Python values, with ``None`` for a missing value."""
 
 MAX_ROWS = 1_000
 _HEADINGS = {"use_rep": "Representation", "n_neighbors": "Neighbours", "present": "Current setting"}
 _HEADING_WORDS = {"n": "number of", "ari": "ARI", "ami": "AMI", "ecs": "ECS", "rand": "Rand"}
 _HEADING_WORDS |= {"jaccard": "Jaccard", "pcs": "PCs"}
-
-
-def format_value(value: object) -> str:
-    """Return the text of a cell. It is never rounded to a perfect score or to zero."""
-    if isinstance(value, bool):
-        return "yes" if value else "no"
-    if isinstance(value, int):
-        return f"{value:,}"
-    if not isinstance(value, float):
-        return str(value)
-    if 0 < abs(value) < 0.01:
-        return f"{value:.2g}"
-    return f"{0.99 if 0.99 < value < 1 else value:.2f}".replace("inf", "∞")
-
-
-def format_ratio(count: int, total: int) -> str:
-    return f"{count}/{total}" if total else ""
-
-
-class Column(NamedTuple):
-    heading: str
-    keys: str
-    """The fields that ``format_cell`` receives, separated by spaces."""
-    format_cell: Callable[..., str] = format_value
-
-    def format_record(self, record: Record) -> str:
-        """Return the text of the cell, which is empty if its first field is missing or empty."""
-        values = [record.get(key) for key in self.keys.split()]
-        return "" if values[0] in (None, "") else self.format_cell(*values)
 
 
 class Table(NamedTuple):

@@ -1,78 +1,37 @@
 """The tables of one stability result, each computed at most once."""
 
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, field
 from functools import cached_property
-from typing import NamedTuple
 
 import numpy as np
 import pandas as pd
-from anndata import AnnData
 
-from .._analysis.boundaries import MAX_DENSITY_RATIO, Boundaries, find_boundaries
+from .._analyses import ANALYSES
+from .._analyses.interface import Analysis, AnalysisContext
 from .._analysis.cell_tables import build_disagreement_table, compute_assignments
 from .._analysis.cluster_table import build_cluster_table
-from .._analysis.composition import DEFAULT_TEST, Composition, Test, rerun_composition
-from .._analysis.markers import Markers
 from .._analysis.merging import Merging, merge_by_runs
-from .._analysis.recovery import Recovery, RecoveryThresholds
-from .._analysis.result import Result
 from .._analysis.run_tables import summarize_runs
 from .._core.arguments import validate_list, validate_string
 from .._core.errors import UnsupportedError
 from .._core.labels import Labels
 from .._input.columns import read_numeric_column
-from .._input.design import read_design, read_samples
-from .._input.geometry import find_boundary_cells, read_geometry
+from .._input.design import read_samples
+from .._input.geometry import find_boundary_cells
 from .grid_search import GridSearchSummary, open_grid_searches
-from .markers import read_markers
 from .sweep import SweepSummary, open_sweeps
 
 
-class CompositionOptions(NamedTuple):
-    """The arguments of ``get.composition``, other than ``sample``."""
-
-    condition: str | None = None
-    groups: Sequence[object] | None = None
-    paired_by: str | None = None
-    covariates: str | Iterable[str] | None = None
-    test: Test = DEFAULT_TEST
-    alpha: float = 0.05
-
-
-@dataclass(frozen=True, eq=False)
-class ResultSummary:
+class ResultSummary(AnalysisContext):
     """What every front end reads. Each table is computed on first use, and then cached."""
 
-    adata: AnnData
-    result: Result
-    thresholds: RecoveryThresholds = field(default_factory=RecoveryThresholds)
-    sample: str | None = None
-    qc: str | Iterable[str] | None = None
-    composition_options: CompositionOptions = field(default_factory=CompositionOptions)
-    max_density_ratio: float = MAX_DENSITY_RATIO
-
-    @property
-    def noun(self) -> str:
-        """What sentences call a row of ``cluster_table``."""
-        return self.result.noun
-
     @cached_property
-    def recovery(self) -> Recovery:
-        return Recovery(self.result, self.thresholds)
+    def analyses(self) -> list[Analysis]:
+        """Every registered analysis that was stored or requested."""
+        return list(filter(None, map(self.load_analysis, ANALYSES)))
 
     @cached_property
     def run_summary(self) -> pd.DataFrame:
         return summarize_runs(self.result)
-
-    @cached_property
-    def boundaries(self) -> Boundaries:
-        """The boundaries, or the reason why they cannot be measured."""
-        try:
-            geometry = read_geometry(self.adata, self.result)
-        except UnsupportedError as reason:
-            return Boundaries(unavailable=str(reason))
-        return find_boundaries(self.result, geometry, self.max_density_ratio)
 
     @cached_property
     def merging(self) -> Merging | None:
@@ -108,36 +67,6 @@ class ResultSummary:
     def build_disagreement_table(self, score: str) -> pd.DataFrame:
         on_boundary = find_boundary_cells(self.adata, self.result)
         return build_disagreement_table(self.result, score, on_boundary)
-
-    @cached_property
-    def markers(self) -> Markers | None:
-        return read_markers(self.adata, self.result, min_jaccard=self.thresholds.min_jaccard)
-
-    @cached_property
-    def composition(self) -> Composition | None:
-        """``None`` unless a design was given."""
-        options = self.composition_options
-        design_arguments = options.condition, options.groups, options.paired_by, options.covariates
-        if all(argument is None for argument in design_arguments):
-            return None
-        return self.compute_composition()
-
-    def compute_composition(self) -> Composition:
-        condition, groups, paired_by, covariates, test, alpha = self.composition_options
-        if self.sample is None or condition is None:
-            raise ValueError(
-                "Composition needs both sample= and condition=, each a column of .obs."
-            )
-        design = read_design(
-            self.adata,
-            self.sample,
-            condition,
-            groups,
-            paired_by,
-            covariates,
-            all_columns=callable(test),
-        )
-        return rerun_composition(self.recovery, design, test, alpha, lambda: self.boundaries)
 
     @cached_property
     def sweeps(self) -> list[SweepSummary]:

@@ -5,12 +5,13 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.composition import DEFAULT_TEST, Test
+from .._analyses.composition.analysis import Composition, CompositionOptions
+from .._analyses.composition.shares import DEFAULT_TEST, Test
+from .._analyses.interface import AnalysisContext
 from .._analysis.run_sets import GROUPINGS
 from .._core.arguments import validate_choice
 from .._input.accessors import SlotKey, accept_accessors
 from .._summary.opening import open_result
-from .._summary.result import CompositionOptions, ResultSummary
 from ._metadata import attach_metadata
 
 
@@ -113,8 +114,7 @@ def composition(
         validate_choice("by", by, GROUPINGS)
     result = open_result(adata, key, annotation=annotation)
     options = CompositionOptions(condition, groups, paired_by, covariates, test, alpha)
-    summary = ResultSummary(adata, result, sample=sample, composition_options=options)
-    tested = summary.compute_composition()
+    tested = Composition.compute(AnalysisContext(adata, result, sample=sample), options)
     return attach_metadata(
         tested.build_table(by),
         result,

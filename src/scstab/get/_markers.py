@@ -3,10 +3,11 @@
 import pandas as pd
 from anndata import AnnData
 
+from .._analyses.markers.analysis import Markers
 from .._analysis.run_sets import GROUPINGS
 from .._core.arguments import validate_choice
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.markers import open_markers
+from .._summary.opening import open_analysis
 from ._metadata import add_stale_flag, describe_result
 
 
@@ -64,6 +65,6 @@ def markers(
     """
     if by is not None:
         validate_choice("by", by, GROUPINGS)
-    result, stored = open_markers(adata, key, gene_symbols)
+    result, stored = open_analysis(adata, key, Markers, gene_symbols)
     attrs = describe_result(result) | stored.settings._asdict()
     return add_stale_flag(stored.build_table(by), stored.staleness, attrs)

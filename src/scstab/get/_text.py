@@ -4,14 +4,15 @@ from collections.abc import Iterable, Sequence
 
 from anndata import AnnData
 
-from .._analysis.composition import DEFAULT_TEST, Test
+from .._analyses.composition.analysis import Composition, CompositionOptions
+from .._analyses.composition.shares import DEFAULT_TEST, Test
 from .._analysis.outcomes import MIN_JACCARD
 from .._analysis.recovery import MARGIN, MIN_RECOVERY, RecoveryThresholds
 from .._input.accessors import SlotKey, accept_accessors
+from .._summary.findings import format_findings
+from .._summary.methods import format_methods, format_results
 from .._summary.opening import open_result
-from .._summary.result import CompositionOptions, ResultSummary
-from .._text.findings import format_findings
-from .._text.methods import format_methods, format_results
+from .._summary.result import ResultSummary
 
 
 @accept_accessors
@@ -83,14 +84,13 @@ def methods(
     >>> scstab.get.methods(adata)
     "We assessed the stability of the clustering 'leiden' (4 clusters, 600 cells) with scstab ..."
     """
+    design = CompositionOptions(condition, groups, paired_by, covariates, test, alpha)
     summary = ResultSummary(
         adata,
         open_result(adata, key, annotation=annotation),
         RecoveryThresholds(min_jaccard, min_recovery),
         sample,
-        composition_options=CompositionOptions(
-            condition, groups, paired_by, covariates, test, alpha
-        ),
+        options={Composition.name: design},
     )
     text = format_methods(summary)
     return f"{text}\n\n{format_results(summary)}" if results else text

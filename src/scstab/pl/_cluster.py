@@ -8,6 +8,7 @@ import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 
+from .._analyses.markers.analysis import Markers
 from .._analysis.flow import build_destination_table
 from .._analysis.outcomes import MIN_JACCARD
 from .._analysis.recovery import MIN_RECOVERY, RecoveryThresholds
@@ -107,9 +108,10 @@ class _ClusterPage:
             samples = summary.samples.to_categorical()
             self.sample_counts = pd.crosstab(self.cells, samples, colnames=[summary.sample])
         self.destinations = build_destination_table(self.result, self.result.counted_runs)
-        self.markers = None
-        if summary.markers and summary.markers.settings.annotation == self.result.annotation:
-            self.markers = MarkerChart(summary.markers, _GENE_COUNT)
+        self.stored_markers = stored = summary.load_analysis(Markers)
+        self.markers = (
+            MarkerChart(stored, _GENE_COUNT) if stored and stored.matches_labels else None
+        )
 
     def draw(self, name: str) -> list[Axes]:
         summary, result = self.summary, self.result
@@ -207,7 +209,7 @@ class _ClusterPage:
                 yield f"Merged with {self._format_names(others)}, it is recovered in {count}."
         if row["note"]:
             yield f"Note: {row['note']}."
-        if self.summary.markers and self.markers is None:
+        if self.stored_markers and self.markers is None:
             yield "The stored markers were computed for other labels, and are not shown."
 
     def _format_names(self, names: list[str]) -> str:

@@ -8,12 +8,13 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.transforms import offset_copy
 
-from .._analysis.composition import DEFAULT_TEST, Composition, Test
+from .._analyses.composition.analysis import Composition, CompositionOptions
+from .._analyses.composition.shares import DEFAULT_TEST, Test
+from .._analyses.interface import AnalysisContext, draw_analysis
 from .._analysis.result import Result
-from .._analysis.sample_design import Design
 from .._input.accessors import SlotKey, accept_accessors
+from .._input.design import Design
 from .._summary.opening import open_result
-from .._summary.result import CompositionOptions, ResultSummary
 from . import _style
 from ._labels import format_reference, list_caveats, truncate_names, truncate_text
 from ._layout import Panel, PlotResult, draw_figure, get_figure, show_or_return
@@ -52,11 +53,12 @@ def composition(
     """
     result = open_result(adata, key, annotation=annotation)
     options = CompositionOptions(condition, groups, paired_by, covariates, test, alpha)
-    summary = ResultSummary(adata, result, sample=sample, composition_options=options)
-    return show_or_return(draw_composition(result, summary.compute_composition(), ax), show, ax)
+    tested = Composition.compute(AnalysisContext(adata, result, sample=sample), options)
+    return show_or_return(draw_composition(tested, result, ax), show, ax)
 
 
-def draw_composition(result: Result, tested: Composition, ax: Axes | None = None) -> list[Axes]:
+@draw_analysis.register(Composition)
+def draw_composition(tested: Composition, result: Result, ax: Axes | None = None) -> list[Axes]:
     table = tested.build_table()
     shown = table[table["q"].rank(method="first", na_option="bottom") <= _MAX_CLUSTERS]
     shown = shown.sort_values("log2_fold", ascending=False, kind="stable")
@@ -103,12 +105,12 @@ def _format_row_labels(table: pd.DataFrame, shown: pd.DataFrame, design: Design)
 
 
 def _format_axis_label(design: Design) -> str:
-    groups = [truncate_text(group, 18) for group in design.groups]
+    groups = [truncate_text(design.format_group(group), 24) for group in design.groups]
     sample_counts = f"{len(design.samples)} samples"
     if len(groups) > 2:
         contrast = f"highest over lowest of {len(groups)} conditions"
     elif design.is_trend:
-        contrast = f"{truncate_text(design.condition, 18)} {groups[1]} over {groups[0]}"
+        contrast = f"{truncate_text(design.condition, 18)} {' over '.join(design.groups[::-1])}"
     else:
         contrast = f"{groups[1]} over {groups[0]}"
         first_count, second_count = design.samples[design.condition].value_counts(sort=False)

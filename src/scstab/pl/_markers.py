@@ -10,10 +10,10 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from .._analysis.markers import Markers
+from .._analyses.markers.analysis import Markers
 from .._core.arguments import validate_choice, validate_integer, validate_list
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.markers import open_markers
+from .._summary.opening import open_analysis
 from . import _style
 from ._labels import list_caveats, measure_width, truncate_text
 from ._layout import Panel, PlotResult, draw_figure, show_or_return
@@ -53,7 +53,7 @@ def markers(
     ax, show
         The axes for a single cluster, and whether to show the figure.
     """
-    result, stored = open_markers(adata, key, gene_symbols)
+    result, stored = open_analysis(adata, key, Markers, gene_symbols)
     chart = MarkerChart(stored, validate_integer("n_genes", n_genes))
     names = validate_list(
         "clusters", clusters, lambda name, value: validate_choice(name, str(value), chart.clusters)

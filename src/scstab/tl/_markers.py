@@ -2,14 +2,15 @@
 
 from anndata import AnnData
 
-from .._analysis.markers import MarkerSettings, rerun_markers, resolve_cutoffs
+from .._analyses.markers.analysis import Markers
+from .._analyses.markers.options import read_marker_input, resolve_marker_options
+from .._analyses.markers.ranking import MarkerSettings, rerun_markers, resolve_cutoffs
+from .._analyses.storage import save_analysis
 from .._core.threads import resolve_thread_count
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.expression import map_gene_symbols, read_var
-from .._input.marker_test import read_marker_input, resolve_marker_options
 from .._io.commit import check_writable_adata
-from .._io.markers import save_markers
-from .._summary.opening import open_result, with_annotation
+from .._summary.opening import open_result
 
 
 @accept_accessors
@@ -77,8 +78,7 @@ def markers(
     """
     check_writable_adata(adata, copy)
     resolve_thread_count(n_jobs)
-    stored_result = open_result(adata, key)
-    result = with_annotation(adata, stored_result, annotation)
+    result = open_result(adata, key, annotation=annotation)
     columns = result.reference_name, annotation
     options = resolve_marker_options(adata, result.labels, columns, method, layer, use_raw)
     if gene_symbols is not None:
@@ -86,5 +86,6 @@ def markers(
     test, genes, gene_names = read_marker_input(adata, options, n_jobs)
     cutoffs = resolve_cutoffs(n_genes, within, len(gene_names))
     settings = MarkerSettings(*test, *cutoffs, len(gene_names), str(options.source), annotation)
-    ranked = rerun_markers(result, genes, gene_names, settings, n_jobs)
-    return save_markers(adata, stored_result, result.labels, ranked, gene_symbols, copy=copy)
+    entry = rerun_markers(result, genes, gene_names, settings, n_jobs)
+    entry["params"] = settings._asdict() | {"gene_symbols": gene_symbols}
+    return save_analysis(adata, result, Markers.name, entry, copy=copy)

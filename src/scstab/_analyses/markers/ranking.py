@@ -1,36 +1,21 @@
 """Rank the reference's marker genes in each cluster's match in every run."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from .._core.arguments import validate_integer
-from .._core.arrays import compute_digest
-from .._core.messages import logger, quote_names
-from .._core.staleness import Staleness
-from .._core.threads import run_in_threads, split_range
-from .gene_scores import MarkerTest, compute_gene_scores
-from .matching import (
-    MIN_CLUSTER_SIZE,
-    MatchedPartition,
-    find_unrecovered,
-    match_reference,
-    match_run,
-)
-from .recovery import Recovery
-from .result import Result
-from .run_sets import (
-    RunSets,
-    build_per_run_table,
-    build_run_sets,
-    compute_median,
-    compute_rate,
-    count_runs,
-)
+from ..._analysis.matching import find_unrecovered, match_reference, match_run
+from ..._analysis.recovery import Recovery
+from ..._analysis.result import Result
+from ..._core.arguments import validate_integer
+from ..._core.arrays import compute_digest
+from ..._core.messages import logger, quote_names
+from ..._core.threads import run_in_threads, split_range
+from ..storage import add_cluster_codes
+from .scores import MarkerTest, compute_cluster_scores
 
 _MAX_BATCH_RUNS = 12
 _MAX_BATCH_SCORES = 4_000_000
@@ -53,55 +38,6 @@ class MarkerSettings(NamedTuple):
         return MarkerTest(self.method, self.tie_correct)
 
 
-@dataclass(frozen=True, eq=False)
-class Markers:
-    """The complete input of the marker tables, which stays valid if the result's runs change."""
-
-    settings: MarkerSettings
-    reference: pd.DataFrame
-    """Each marker's ``cluster``, ``gene``, ``rank`` and ``score``, in the clusters' order."""
-    run_sets: RunSets
-    ranks: np.ndarray
-    """Runs × markers, like the next two. NaN where the cluster could not be tested."""
-    scores: np.ndarray
-    not_recovered: np.ndarray
-    noun: str
-    """``Result.noun`` of the tested labels."""
-    staleness: Staleness = field(default_factory=Staleness)
-
-    def build_table(self, by: str | None = None) -> pd.DataFrame:
-        if by != "run":
-            return self.run_sets.build_table(self._summarize_runs, by)
-        index, kept = pd.MultiIndex.from_frame(self.reference[["cluster", "gene"]]), self.kept
-        columns = {
-            "rank": self.ranks,
-            "score": self.scores,
-            "kept": kept,
-            "not_recovered": self.not_recovered,
-        }
-        return build_per_run_table(index, self.run_sets, columns)
-
-    @property
-    def tested(self) -> np.ndarray:
-        return ~np.isnan(self.ranks)
-
-    @property
-    def kept(self) -> np.ndarray:
-        return (self.ranks <= self.settings.within) & (self.scores > 0)
-
-    def _summarize_runs(self, run_mask: np.ndarray, control_mask: np.ndarray) -> pd.DataFrame:
-        tested, kept, ranks = self.tested, self.kept, self.ranks[run_mask].astype(float)
-        worst_runs = self.run_sets.runs[run_mask][np.nan_to_num(ranks).argmax(axis=0)]
-        return self.reference.set_index(["cluster", "gene"]).assign(
-            **count_runs(tested[run_mask], self.not_recovered[run_mask]),
-            n_kept=kept[run_mask].sum(axis=0),
-            control_kept=compute_rate(kept[control_mask], tested[control_mask]),
-            rank_median=compute_median(ranks),
-            rank_worst=np.fmax.reduce(ranks),
-            worst_run=np.where(tested[run_mask].any(axis=0), worst_runs, ""),
-        )
-
-
 def resolve_cutoffs(n_genes: int | None, within: int | None, n_vars: int) -> tuple[int, int]:
     """Validate ``n_genes`` and ``within``, and derive the missing ones from ``n_vars``."""
     if n_genes is None:
@@ -119,7 +55,8 @@ def rerun_markers(
     gene_names: pd.Index,
     settings: MarkerSettings,
     n_jobs: int | None,
-) -> Markers:
+) -> dict[str, Any]:
+    """Return the table and the arrays of ``Markers``, as they are stored."""
     reference = _find_reference_markers(result, genes, settings)
     cluster_codes, gene_indices = reference["cluster"].to_numpy(), reference["gene"].to_numpy()
     ranks, scores = np.full((2, len(result.runs), len(reference)), np.nan, np.float32)
@@ -143,35 +80,12 @@ def rerun_markers(
         cluster=np.array(result.labels.names, dtype=object)[cluster_codes],
         gene=gene_names.to_numpy(object)[gene_indices],
     )
-    not_recovered = find_unrecovered(Recovery(result))[:, cluster_codes]
-    run_sets = build_run_sets(result)
-    return Markers(settings, named_reference, run_sets, ranks, scores, not_recovered, result.noun)
-
-
-def compute_cluster_scores(
-    genes: sparse.csc_matrix, partitions: list[MatchedPartition], test: MarkerTest
-) -> list[dict[int, np.ndarray]]:
-    """Return every gene's score by testable reference code, for partitions of the same cells."""
-    testable_codes = [_find_testable_clusters(partition) for partition in partitions]
-    if not any(map(len, testable_codes)):
-        return [{} for _ in partitions]
-    matches = [
-        partition.matches[codes]
-        for partition, codes in zip(partitions, testable_codes, strict=True)
-    ]
-    scores = compute_gene_scores(
-        genes, [partition.codes for partition in partitions], matches, test
-    )
-    return [
-        dict(zip(codes.tolist(), cluster_scores, strict=True))
-        for codes, cluster_scores in zip(testable_codes, scores, strict=True)
-    ]
-
-
-def _find_testable_clusters(partition: MatchedPartition) -> np.ndarray:
-    sizes = np.bincount(partition.codes[partition.codes >= 0], minlength=len(partition.names) + 1)
-    smaller_sides = np.minimum(sizes, sizes.sum() - sizes)
-    return np.flatnonzero(smaller_sides[partition.matches] >= MIN_CLUSTER_SIZE)
+    return {
+        "reference": add_cluster_codes(named_reference, result.labels),
+        "ranks": ranks,
+        "scores": scores,
+        "not_recovered": find_unrecovered(Recovery(result))[:, cluster_codes],
+    }
 
 
 def _find_reference_markers(

@@ -8,6 +8,8 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from ..._input.design import ModelMatrices
+
 CONFIDENCE_LEVEL = 0.95
 MIN_SHARE = 1e-7
 """A fitted share below this is zero: its coefficient diverges to minus infinity."""
@@ -17,19 +19,6 @@ _DEVIANCE_TOLERANCE, _MIN_VARIANCE = 1e-8, 1e-9
 _MIN_DEGREES_OF_FREEDOM = 0.01
 _CORRELATION_ITERATIONS = 2
 _MAX_LOG_ODDS_RATIO = 20.0
-
-
-class ModelMatrices(NamedTuple):
-    """The design matrix, with one row per sample. Together the two parts have full column rank."""
-
-    nuisance: np.ndarray
-    """The columns of the null model: the intercept, pairs and covariates."""
-    tested: np.ndarray
-    """The columns of the condition."""
-
-    @property
-    def full(self) -> np.ndarray:
-        return np.hstack(self)
 
 
 class QuasiBinomialFit(NamedTuple):

@@ -4,13 +4,11 @@ from dataclasses import replace
 
 from .._analysis.result import Result
 from .._core.messages import format_count, join_words
-from .._core.staleness import Staleness
 from .._core.states import PerturbationKind, Reproduction
-from .._summary.result import ResultSummary
-from .claims import describe_composition, describe_markers, format_composition_findings
+from .._text.names import format_list, format_perturbation
+from .._text.recipe import describe_recipe, describe_recipe_check
 from .findings import format_details, format_verdict, list_warnings
-from .names import format_list, format_perturbation
-from .recipe import describe_recipe, describe_recipe_check
+from .result import ResultSummary
 
 _DATA_PERTURBATIONS = (
     PerturbationKind.SUBSAMPLE,
@@ -34,13 +32,9 @@ def format_methods(summary: ResultSummary) -> str:
         *describe_recipe_check(result),
         *_describe_runs(result),
         *_describe_scores(summary),
-        *describe_markers(summary),
-        *describe_composition(summary),
-        *(
-            _flag_stale(f"{sweep.methods} {sweep.rule}", sweep.staleness)
-            for sweep in summary.sweeps
-        ),
-        *(_flag_stale(search.methods, search.staleness) for search in summary.grid_searches),
+        *(analysis.staleness.flag_text(analysis.format_methods()) for analysis in summary.analyses),
+        *(sweep.staleness.flag_text(f"{sweep.methods} {sweep.rule}") for sweep in summary.sweeps),
+        *(search.staleness.flag_text(search.methods) for search in summary.grid_searches),
     ]
     return " ".join(sentences)
 
@@ -51,17 +45,12 @@ def format_results(summary: ResultSummary) -> str:
         *list_warnings(summary),
         format_verdict(summary, str, max_named=len(summary.cluster_table)),
         *format_details(summary, str),
-        *format_composition_findings(summary.composition, summary.noun),
         *(sweep.answer for sweep in summary.sweeps),
         *(search.answer for search in summary.grid_searches),
         "Agreement under these perturbations does not show that the clusters are biologically "
         "distinct.",
     ]
     return " ".join(sentences)
-
-
-def _flag_stale(sentence: str, staleness: Staleness) -> str:
-    return f"{sentence} (This is {staleness.short_message}.)" if staleness else sentence
 
 
 def _describe_runs(result: Result) -> list[str]:

@@ -8,9 +8,7 @@ import pandas as pd
 from .._analysis.run_tables import find_worst_run
 from .._core.messages import format_count, join_words
 from .._core.states import Reproduction
-from .._summary.result import ResultSummary
-from .claims import format_marker_findings
-from .names import (
+from .._text.names import (
     NameFormatter,
     abbreviate_names,
     format_group,
@@ -23,7 +21,8 @@ from .names import (
     format_share,
     truncate_text,
 )
-from .recipe import describe_rerun_steps
+from .._text.recipe import describe_rerun_steps
+from .result import ResultSummary
 
 MAX_FINDINGS, MAX_WORDS = 8, 250
 LIMITATION = "Reproducible does not mean biologically distinct."
@@ -126,8 +125,6 @@ def _format_definitions(summary: ResultSummary) -> str:
 
 def format_details(summary: ResultSummary, format_name: NameFormatter) -> list[str]:
     """Return every further finding, most important first."""
-    # Markers of other labels may share a name with a cluster of this result.
-    format_marker_name = format_name if has_matching_markers(summary) else truncate_text
     return [
         *_format_uncounted_reruns(summary),
         *_format_group_dependences(summary, format_name),
@@ -135,20 +132,14 @@ def format_details(summary: ResultSummary, format_name: NameFormatter) -> list[s
         *_format_worst_clusters(summary, format_name),
         *_format_merges(summary, format_name),
         *_format_skipped(summary),
+        *list_analysis_findings(summary, format_name),
         *_format_worst_run(summary),
-        *format_marker_findings(summary.markers, format_marker_name),
         *_format_external_partitions(summary),
     ]
 
 
-def has_matching_markers(summary: ResultSummary) -> bool:
-    """Return whether there are markers, and whether they are those of the scored labels."""
-    markers = summary.markers
-    return (
-        markers is not None
-        and markers.settings.annotation == summary.result.annotation
-        and bool(markers.reference["cluster"].isin(summary.recovery.clusters).all())
-    )
+def list_analysis_findings(summary: ResultSummary, format_name: NameFormatter) -> list[str]:
+    return [item for analysis in summary.analyses for item in analysis.list_findings(format_name)]
 
 
 def count_recovered_controls(row: pd.Series | dict) -> int:

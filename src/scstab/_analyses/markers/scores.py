@@ -7,8 +7,9 @@ from typing import NamedTuple
 import numpy as np
 from scipy import sparse
 
-from .._core.threads import run_in_threads, split_range
-from .._kernels.gene_sums import compute_moments, compute_rank_sums
+from ..._analysis.matching import MIN_CLUSTER_SIZE, MatchedPartition
+from ..._core.threads import run_in_threads, split_range
+from ..._kernels.gene_sums import compute_moments, compute_rank_sums
 
 METHODS = ("wilcoxon", "t-test", "t-test_overestim_var")
 _GENES_PER_TASK = 512
@@ -33,6 +34,32 @@ def sort_genes(genes: sparse.csc_matrix, n_jobs: int | None) -> None:
 
     run_in_threads(sort_columns, split_range(genes.shape[1], _GENES_PER_TASK), n_jobs)
     genes.has_sorted_indices = False
+
+
+def compute_cluster_scores(
+    genes: sparse.csc_matrix, partitions: list[MatchedPartition], test: MarkerTest
+) -> list[dict[int, np.ndarray]]:
+    """Return every gene's score by testable reference code, for partitions of the same cells."""
+    testable_codes = [_find_testable_clusters(partition) for partition in partitions]
+    if not any(map(len, testable_codes)):
+        return [{} for _ in partitions]
+    matches = [
+        partition.matches[codes]
+        for partition, codes in zip(partitions, testable_codes, strict=True)
+    ]
+    scores = compute_gene_scores(
+        genes, [partition.codes for partition in partitions], matches, test
+    )
+    return [
+        dict(zip(codes.tolist(), cluster_scores, strict=True))
+        for codes, cluster_scores in zip(testable_codes, scores, strict=True)
+    ]
+
+
+def _find_testable_clusters(partition: MatchedPartition) -> np.ndarray:
+    sizes = np.bincount(partition.codes[partition.codes >= 0], minlength=len(partition.names) + 1)
+    smaller_sides = np.minimum(sizes, sizes.sum() - sizes)
+    return np.flatnonzero(smaller_sides[partition.matches] >= MIN_CLUSTER_SIZE)
 
 
 def compute_gene_scores(

@@ -1,35 +1,19 @@
 """Test each cluster's share between conditions, in the reference and in every run."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from .._core.arguments import validate_proportion
-from .._core.messages import emit_warning, format_count
-from .._core.names import get_function_name
-from .._core.states import Separation
-from .._core.threads import split_range
-from .boundaries import Boundaries
-from .matching import MatchedPartition, find_unrecovered, match_reference, match_run
-from .quasibinomial import (
-    ModelMatrices,
-    compute_fold_interval,
-    fit_quasibinomial,
-    predict_mean_shares,
-)
-from .recovery import Recovery
-from .run_sets import (
-    RunSets,
-    build_per_run_table,
-    build_run_sets,
-    compute_median,
-    compute_rate,
-    count_runs,
-)
-from .sample_design import Design
+from ..._analysis.boundaries import Boundaries
+from ..._analysis.matching import MatchedPartition, match_reference, match_run
+from ..._analysis.result import Result
+from ..._core.messages import emit_warning, format_count
+from ..._core.states import Separation
+from ..._core.threads import split_range
+from ..._input.design import Design, ModelMatrices
+from .quasibinomial import compute_fold_interval, fit_quasibinomial, predict_mean_shares
 
 DEFAULT_TEST = "quasibinomial"
 _MAX_BATCH_ENTRIES = 2_000_000
@@ -65,60 +49,6 @@ class Outcomes(NamedTuple):
     q: np.ndarray
 
 
-@dataclass(frozen=True, eq=False)
-class Composition:
-    design: Design
-    test_name: str
-    """``DEFAULT_TEST``, or the name of the user's function."""
-    alpha: float
-    reference: pd.DataFrame
-    """The columns of ``table`` that depend on the reference alone."""
-    run_sets: RunSets
-    outcomes: Outcomes
-    not_recovered: np.ndarray
-    """Runs × clusters, like ``outcomes``."""
-
-    def build_table(self, by: str | None = None) -> pd.DataFrame:
-        if by != "run":
-            return self.run_sets.build_table(self._summarize_runs, by)
-        flags = {"significant": self.significant, "not_recovered": self.not_recovered}
-        return build_per_run_table(
-            self.reference.index, self.run_sets, self.outcomes._asdict() | flags
-        )
-
-    @property
-    def tested(self) -> np.ndarray:
-        return ~np.isnan(self.outcomes.p)
-
-    @property
-    def same_sign(self) -> np.ndarray:
-        return np.sign(self.outcomes.log2_fold) == np.sign(self.reference["log2_fold"].to_numpy())
-
-    @property
-    def significant(self) -> np.ndarray:
-        return self.same_sign & (self.outcomes.q < self.alpha)
-
-    def _summarize_runs(self, run_mask: np.ndarray, control_mask: np.ndarray) -> pd.DataFrame:
-        tested, significant = self.tested, self.significant
-        folds = self.outcomes.log2_fold[run_mask]
-        aligned_folds = np.where(self.reference["log2_fold"] < 0, -folds, folds)
-        worst_rows = np.lexsort((-self.outcomes.q[run_mask], aligned_folds), axis=0)[0]
-        sample_columns = ["top_sample", "top_sample_share"]
-        table = self.reference.drop(columns=sample_columns).assign(
-            **count_runs(tested[run_mask], self.not_recovered[run_mask]),
-            n_same_sign=self.same_sign[run_mask].sum(axis=0),
-            n_significant=significant[run_mask].sum(axis=0),
-            log2_fold_min=np.fmin.reduce(folds),
-            log2_fold_median=compute_median(folds),
-            log2_fold_max=np.fmax.reduce(folds),
-            worst_run=np.where(
-                tested[run_mask].any(axis=0), self.run_sets.runs[run_mask][worst_rows], ""
-            ),
-            control_significant=compute_rate(significant[control_mask], tested[control_mask]),
-        )
-        return table.join(self.reference[sample_columns])
-
-
 def validate_test(test: Test) -> None:
     if not callable(test) and test != DEFAULT_TEST:
         raise ValueError(
@@ -128,16 +58,14 @@ def validate_test(test: Test) -> None:
 
 
 def rerun_composition(
-    recovery: Recovery,
+    result: Result,
     design: Design,
     test: Test,
     alpha: float,
     get_boundaries: Callable[[], Boundaries],
-) -> Composition:
-    """Test the reference and every run. ``get_boundaries`` is called only if it is needed."""
+) -> tuple[pd.DataFrame, Outcomes]:
+    """Return the reference's table and the runs' outcomes. ``get_boundaries`` is called lazily."""
     validate_test(test)
-    alpha = validate_proportion("alpha", alpha)
-    result = recovery.result
     labels, order = result.labels, result.labels.get_ordered_codes()
     tables, cluster_names, matches = [], [], []
     for run in (None, *result.runs.index):
@@ -170,16 +98,7 @@ def rerun_composition(
         is_offset &= get_boundaries().build_adjacency(labels, *Separation)[np.ix_(order, order)]
     partners = np.where(is_offset.any(axis=1), np.where(is_offset, net_changes, 1).argmin(1), -1)
     reference["offset_by"] = pd.Categorical.from_codes(partners, labels.order).astype("str")
-
-    return Composition(
-        design,
-        get_function_name(test) if callable(test) else test,
-        alpha,
-        reference,
-        build_run_sets(result),
-        Outcomes(*outcomes[:, 1:]),
-        find_unrecovered(recovery)[:, order],
-    )
+    return reference, Outcomes(*outcomes[:, 1:])
 
 
 def compare_shares(tables: Sequence[np.ndarray], design: Design) -> list[ShareComparison]:

@@ -1,0 +1,8 @@
+"""The registry of analyses."""
+
+from .composition.analysis import Composition
+from .interface import Analysis
+from .markers.analysis import Markers
+
+ANALYSES: list[type[Analysis]] = [Composition, Markers]
+"""In the order of their findings, methods sentences and report sections."""

@@ -1,0 +1,1 @@
+"""Whether a difference in a cluster's share between conditions persists in every run."""

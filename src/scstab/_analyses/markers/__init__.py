@@ -1,0 +1,1 @@
+"""Whether each cluster keeps its marker genes in every run."""
