@@ -1,0 +1,1 @@
+"""Whether clusters are real: the split test, the artefact screen, and which clusters to merge."""
