@@ -21,7 +21,7 @@ from common import (
 from labelled import HELD_OUT, LABEL_COLUMNS, compute_known_ari, load_labelled
 
 import scstab
-from scstab._analysis.sweep.scoring import SEED_COUNT
+from scstab._search.scoring import SEED_COUNT
 
 TARGET_RATIO = 50
 USUAL_N_NEIGHBORS = 15

@@ -27,7 +27,7 @@ def test_n_clusters_scores_a_file_without_a_clustering(adata, run_command, capsy
     table = pd.read_csv(directory / "grid_search.csv")
     assert set(zip(table["n_pcs"], table["n_clusters"], strict=True)) == {(8, 7)}
     assert pd.read_csv(directory / "cells.csv")["cluster"].nunique() == 7
-    assert f"is row {table['selected'].idxmax()} " in capsys.readouterr().out
+    assert f"from row {table['selected'].idxmax()} " in capsys.readouterr().out
 
 
 def test_grid_search_marks_the_setting_of_the_reference(adata, run_command):

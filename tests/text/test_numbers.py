@@ -284,6 +284,8 @@ class SearchCase:
         self.resolution = [0.3, 1.5][seed % 2]
         sizes, distance = generator.integers(40, 70, 4), [7, 5, 1][seed % 3]
         self.adata = adata = make_cells(sizes, distance, resolution=self.resolution)
+        labels = adata.obs["leiden"]
+        adata.obs["leiden"] = labels.cat.rename_categories(NAMES[: labels.nunique()])
         run_tool("seed", adata, n_jobs=1)
         self.run_count, self.fraction = generator.integers(3, 7), generator.choice([0.7, 0.85])
         self.rule = {
@@ -296,7 +298,12 @@ class SearchCase:
         options |= {"n_jobs": 1, "progress": False}
         resolutions = [0.3] if seed == 4 else [0.1, 0.3, 1.5, 4]
         scstab.tl.resolution_sweep(
-            adata, resolutions=resolutions, n_pcs=8, margin=self.margin, **self.rule, **options
+            adata,
+            resolutions=resolutions,
+            n_pcs=8 if seed == 2 else 10,
+            margin=self.margin,
+            **self.rule,
+            **options,
         )
         scstab.tl.grid_search(
             adata, n_pcs=[6, 10], n_neighbors=[9, 15], resolutions=[0.3, 0.8, 1.5], **options
@@ -306,9 +313,18 @@ class SearchCase:
             scstab.tl.grid_search(adata, row=self.written_row, n_jobs=1)
         self.sweep, self.grid = get.sweep(adata), get.grid_search(adata)
 
-    def expect_sweep_answer(self):
-        tokens = flatten(self.sweep.loc[self.sweep["passes"], "n_clusters"].items())
-        return [*tokens, *self.sweep.index[self.sweep["present"]]] if tokens else []
+    def expect_sweep_findings(self):
+        tokens = []
+        for resolution, row in self.sweep[self.sweep["present"]].iterrows():
+            tokens = [resolution, row["n_clusters"]]
+            clusters = get.sweep(self.adata, by="cluster").loc[resolution].query("not reproducible")
+            names = clusters.sort_values("size", ascending=False, kind="stable")["name"]
+            if len(names):
+                named = truncate_list([[name] for name in names], 4 if len(names) > 5 else 5)
+                tokens += [row["share_reproducible"], *named]
+        counts = self.sweep.loc[self.sweep["passes"], "n_clusters"]
+        tokens += [len(counts), len(self.sweep)] if len(counts) > 1 else []
+        return tokens + flatten(counts.tail(1).items())
 
     def expect_sweep_methods(self):
         resolutions = self.sweep.index
@@ -319,20 +335,21 @@ class SearchCase:
             *([self.margin, 0.75, 1] if self.margin else []),
         ]
 
-    def list_setting_tokens(self, row, *columns):
-        return [row, *self.grid.loc[row, ["n_pcs", "n_neighbors", "resolution", *columns]]]
+    def list_row_tokens(self, row):
+        columns = ["n_pcs", "n_neighbors", "resolution", "subsample_ari", "share_reproducible"]
+        return [row, *self.grid.loc[row, columns]]
 
-    def expect_grid_answer(self):
-        counts = self.grid["n_clusters"]
-        tokens = [len(counts), *sorted({counts.min(), counts.max()})]
-        if self.written_row is not None:
-            tokens += self.list_setting_tokens(self.written_row, "n_clusters", "subsample_ari")
+    def expect_grid_findings(self):
+        counts, tokens = self.grid["n_clusters"], []
         (present,) = self.grid.query(
             "n_pcs == 10 and n_neighbors == 15 and resolution == @self.resolution"
         ).index
-        tokens += self.list_setting_tokens(present, "n_clusters", "subsample_ari")
         for row in self.grid.index[self.grid["selected"] & (counts == counts[present])]:
-            tokens += self.list_setting_tokens(row, "subsample_ari") if row != present else []
+            tokens = [counts[present], *self.list_row_tokens(present)]
+            tokens += self.list_row_tokens(row) if row != present else []
+        tokens += [len(counts), *sorted({counts.min(), counts.max()})]
+        if self.written_row is not None:
+            tokens += [counts[self.written_row], *self.list_row_tokens(self.written_row)]
         return tokens
 
     def expect_grid_methods(self):
@@ -340,14 +357,16 @@ class SearchCase:
 
 
 SEARCH_EXPECTATIONS = {
-    r"(?:No resolution|Only resolution|Resolutions) .*?(?= Scored)": SearchCase.expect_sweep_answer,
+    r"coordinates, (?:'leiden' \(|no res|only res|\d+ of \d+ res).*?(?= On fixed)": (
+        SearchCase.expect_sweep_findings
+    ),
     r"(?:Clusterings|The clusters) at .*?(?= We scored)": SearchCase.expect_sweep_methods,
-    r"Scored \d+ settings.*cell types there are\.": SearchCase.expect_grid_answer,
+    r"coordinates, (?:your setting|\d+ settings).*types there are": SearchCase.expect_grid_findings,
     r"We scored \d+ settings.*": SearchCase.expect_grid_methods,
 }
 SEARCH_PHRASES = [
-    *("No resolution", "Only resolution", "Resolutions", "is a candidate", "does not pass"),
-    *("The clusters at", "Gaussian null", "] is row", "the one selected", ") is selected"),
+    *("No resolution", "Only resolution", "resolutions pass", ") passes", "does not pass"),
+    *("The clusters at", "Gaussian null", "clusters, from row", "is the one selected", "is row"),
 ]
 get_search_case = cache(SearchCase)
 
@@ -359,16 +378,16 @@ def test_every_number_about_the_sweep_and_the_grid_search_equals_its_table():
         for pattern, list_expected in SEARCH_EXPECTATIONS.items():
             (sentences,) = re.findall(pattern, texts[-1])
             assert_tokens(sentences, list_expected(case))
-        assert case.sweep.attrs["answer"] in texts[-1]
-        assert case.grid.attrs["answer"] in texts[-1]
     assert [phrase for phrase in SEARCH_PHRASES if phrase not in " ".join(texts)] == []
 
 
 def test_every_number_in_the_search_sentences_of_the_page_equals_its_table(tmp_path):
     case = get_search_case(1)
     paragraphs = write_page(case.adata, tmp_path).select("#sweep-1 > p, #grid-search-1 > p")
-    for paragraph, list_expected in zip(paragraphs, SEARCH_EXPECTATIONS.values(), strict=True):
-        assert_tokens(paragraph.text, list_expected(case))
+    sweep_answer, sweep_methods, grid_answer, grid_methods = (item.text for item in paragraphs)
+    assert [sweep_answer, grid_answer] == [case.sweep.attrs["answer"], case.grid.attrs["answer"]]
+    assert_tokens(sweep_methods, case.expect_sweep_methods())
+    assert_tokens(grid_methods, case.expect_grid_methods())
 
 
 def check_table(element, table, list_tokens):

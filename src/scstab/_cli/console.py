@@ -5,8 +5,8 @@ from pathlib import Path
 import pandas as pd
 
 from .._core.messages import format_count
+from .._search.opening import open_grid_searches
 from .._summary.findings import format_findings, list_analysis_findings
-from .._summary.grid_search import open_grid_searches
 from .._summary.result import ResultSummary
 from .._text.names import abbreviate_names
 from .outputs import list_leftover_files

@@ -10,7 +10,7 @@ from anndata import AnnData
 from .. import tl
 from .._analyses.composition.analysis import Composition, CompositionOptions
 from .._core.scanpy_calls import use_scanpy
-from .._summary.grid_search import open_grid_search
+from .._search.opening import open_grid_search
 from .._summary.opening import open_result
 from .._summary.result import ResultSummary
 from ..tl._options import resolve_key

@@ -167,7 +167,7 @@ ENTRY_KEYS: Mapping[ResultType, KeyTree] = {
         params=_declare(
             *("use_rep", "n_pcs", "metric", "n_neighbors", "min_jaccard", "min_share", "margin"),
             *("null", "n_runs", "fraction", "random_state", "n_obs", "store", "user_partitions"),
-            *("min_recovery", "restrict_to", "restrict_to_categories"),
+            *("min_recovery", "restrict_to", "restrict_to_categories", "user_clustering"),
             **_COMMON_PARAMS,
         ),
     ),
@@ -180,7 +180,7 @@ ENTRY_KEYS: Mapping[ResultType, KeyTree] = {
         params=_declare(
             *("n_clusters", "searched_resolutions", "engine", "min_jaccard", "min_recovery"),
             *("batch", "annotation", "n_runs", "fraction", "seed"),
-            *("row", "column", "row_use_rep"),
+            *("row", "column", "row_use_rep", "user_clustering"),
             recipe=_declare(*RECIPE_KEYS),
             **_COMMON_PARAMS,
         ),

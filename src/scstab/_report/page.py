@@ -10,9 +10,8 @@ from typing import Any
 import jinja2
 from anndata import AnnData
 
-from .._summary.grid_search import open_grid_searches
+from .._search.opening import open_grid_searches, open_sweeps
 from .._summary.result import ResultSummary
-from .._summary.sweep import open_sweeps
 from .links import ClusterLinks, render_links
 from .sections import (
     Section,

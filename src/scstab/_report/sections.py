@@ -11,12 +11,12 @@ from .._analysis.run_tables import build_recipe_table
 from .._core.messages import format_count, join_words
 from .._core.states import ResultType
 from .._io.layout import list_result_keys
+from .._search.opening import find_majority_labels
+from .._search.summary import GridSearchSummary, SweepSummary
 from .._summary.findings import LIMITATION, build_findings
-from .._summary.grid_search import GridSearchSummary
 from .._summary.methods import format_methods
 from .._summary.result import ResultSummary
 from .._summary.snc import build_snc_table, open_snc
-from .._summary.sweep import SweepSummary, find_majority_labels
 from ..pl._agreement import draw_agreement
 from ..pl._data import find_embedding, read_cluster_colours
 from ..pl._export import render_svg

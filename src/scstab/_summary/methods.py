@@ -45,8 +45,8 @@ def format_results(summary: ResultSummary) -> str:
         *list_warnings(summary),
         format_verdict(summary, str, max_named=len(summary.cluster_table)),
         *format_details(summary, str),
-        *(sweep.answer for sweep in summary.sweeps),
-        *(search.answer for search in summary.grid_searches),
+        *(sweep.findings for sweep in summary.sweeps),
+        *(search.findings for search in summary.grid_searches),
         "Agreement under these perturbations does not show that the clusters are biologically "
         "distinct.",
     ]

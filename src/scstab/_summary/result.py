@@ -17,8 +17,8 @@ from .._core.labels import Labels
 from .._input.columns import read_numeric_column
 from .._input.design import read_samples
 from .._input.geometry import find_boundary_cells
-from .grid_search import GridSearchSummary, open_grid_searches
-from .sweep import SweepSummary, open_sweeps
+from .._search.opening import open_grid_searches, open_sweeps
+from .._search.summary import GridSearchSummary, SweepSummary
 
 
 class ResultSummary(AnalysisContext):

@@ -7,13 +7,12 @@ from ._boundaries import boundaries
 from ._cells import cells, disagreement
 from ._clusters import clusters, flow, pairs
 from ._composition import composition
-from ._grid_search import grid_search
 from ._markers import markers
 from ._merged import merged
 from ._partitions import partitions
 from ._runs import between_runs, recipe, runs, summary
+from ._search import grid_search, sweep
 from ._snc import snc
-from ._sweep import sweep
 from ._text import findings, methods
 
 __all__ = [

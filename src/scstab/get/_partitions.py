@@ -8,7 +8,7 @@ from .._core.states import ResultType
 from .._input.accessors import SlotKey, accept_accessors
 from .._io.entries import find_result_key, open_entry
 from .._io.layout import list_result_keys
-from .._io.sweeps import read_sweep_partitions
+from .._search.storage import read_sweep_partitions
 from .._summary.opening import open_result
 from ._metadata import add_stale_flag, attach_metadata
 

@@ -10,7 +10,8 @@ from matplotlib.ticker import MaxNLocator
 
 from .._core.messages import format_count
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.grid_search import GridSearchSummary, open_grid_search
+from .._search.opening import open_grid_search
+from .._search.summary import GridSearchSummary
 from . import _style
 from ._labels import truncate_names
 from ._layout import Panel, PlotResult, draw_figure, show_or_return

@@ -11,17 +11,18 @@ from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
 from matplotlib.patches import Patch
 
-from .._analysis.sweep.rule import Rejection
 from .._core.messages import format_letters
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.sweep import SweepSummary, find_majority_labels, open_sweep
+from .._search.opening import find_majority_labels, open_sweep
+from .._search.summary import SweepSummary
+from .._search.sweep import Rejection
 from . import _style
-from ._labels import measure_width, truncate_names, truncate_text
+from ._labels import measure_width, truncate_names, truncate_text, truncate_to_width
 from ._layout import Colorbar, Panel, PlotResult, draw_figure, show_or_return
 from ._style import BLACK, BLUE, GREY, LIGHT_GREY, PAGE_WIDTH, SCORE_COLORMAP, SMALL, create_handle
 
 _MIN_BRANCH_FRACTION = 0.1
-_ROW_HEIGHT, _AGREEMENT_WIDTH, _PADDING = 0.3, 1.15, 0.65
+_ROW_HEIGHT, _AGREEMENT_WIDTH, _PADDING = 0.36, 1.15, 0.65
 """In inches."""
 _MIN_NODE_DIAMETER, _MAX_NODE_DIAMETER = 9, 17
 """In points."""
@@ -38,8 +39,9 @@ def sweep(
     """Plot each resolution's agreement with its subsamples, beside a tree of the clusters.
 
     A branch joins two clusters if the finer one has at least a tenth of its cells from the coarser.
-    A node's size shows its cell count, and its colour its mean Jaccard index. Names are omitted
-    from rows in which they would overlap. The resolution of the current clustering is shaded.
+    A node's size shows its cell count, and its colour its mean Jaccard index. Your clustering's
+    row is shaded, and its labels name the nodes: ``3a`` is a part of cluster 3, and ``3+5`` joins
+    two clusters. In a crowded row that is shortened to ``3+``, or the names are omitted.
 
     Parameters
     ----------
@@ -63,9 +65,13 @@ def draw_sweep(summary: SweepSummary, majority_labels: pd.Categorical | None = N
         PAGE_WIDTH - text_width - _PADDING - _AGREEMENT_WIDTH,
         _ROW_HEIGHT * len(verdicts),
     )
-    node_texts = [
-        truncate_text(name, 12) for name in summary.clusters.index.get_level_values("cluster")
-    ]
+    node_texts = list(summary.clusters["name"])
+    caption = "Subsamples keep the coordinates fixed."
+    if summary.named_by and majority_labels is None:
+        caption += (
+            f" Nodes are named by {truncate_text(summary.named_by, 24)}: a letter marks a part of "
+            "one of its clusters, and + joins several."
+        )
     label_legend = []
     if majority_labels is not None:
         node_texts = [format_letters(code) if code >= 0 else "" for code in majority_labels.codes]
@@ -107,23 +113,20 @@ def draw_sweep(summary: SweepSummary, majority_labels: pd.Categorical | None = N
             colorbar=Colorbar("mean Jaccard index over the subsamples"),
         ),
     ]
-    axes = draw_figure([panels], [summary.staleness.short_message], legend=label_legend)
+    caveats = [summary.staleness.short_message]
+    axes = draw_figure([panels], caveats, legend=label_legend, caption=caption)
     for ax, row in product(axes, np.flatnonzero(summary.table["present"]).tolist()):
         _style.shade_rows(ax, row, row, "#fdf3d0")
     return axes
 
 
 def _format_row_labels(summary: SweepSummary) -> list[str]:
-    prefixes = {}
-    if summary.present:
-        prefixes[summary.present.resolution] = (
-            f"as in {truncate_text(summary.present.column, 14)}: "
-        )
+    table, user = summary.table, summary.user_clustering
+    columns = dict.fromkeys(summary.present_rows.index, user and user.column)
     if summary.settings.get("user_partitions"):
-        prefixes |= {
-            value: f"{truncate_text(name, 18)}: " for value, name in summary.table["column"].items()
-        }
-    return [f"{prefixes.get(value, '')}{value:.4g}" for value in summary.table.index]
+        columns = table["column"].to_dict()
+    prefixes = {value: f"{truncate_text(name, 18)}: " for value, name in columns.items()}
+    return [f"{prefixes.get(value, '')}{value:.4g}" for value in table.index]
 
 
 def _format_verdicts(summary: SweepSummary) -> list[str]:
@@ -139,7 +142,7 @@ def _format_verdicts(summary: SweepSummary) -> list[str]:
 
 
 def _format_title(summary: SweepSummary) -> str:
-    scope, resolution = truncate_text(summary.inside, 50), summary.finest_passing
+    scope, resolution = truncate_text(summary.scope, 50), summary.finest_passing
     if np.isnan(resolution):
         return f"No resolution passes {scope}".strip()
     subject, cluster_count = (
@@ -175,13 +178,27 @@ def _draw_nodes(
     for mask, marker, scale in ((reproducible, "o", 1), (~reproducible, "s", 0.85)):
         areas = scale * diameters[mask] ** 2
         ax.scatter(x[mask], y[mask], areas, fills[mask], marker=marker, ec=BLACK, lw=0.3)
-    text_widths = pd.Series([72 * measure_width(text, SMALL) for text in texts])
-    for node in np.flatnonzero(text_widths.groupby(y).transform("max") <= spacing):
-        if text_widths[node] <= diameters[node] + 0.5:
-            _style.add_cell_text(ax, x[node], y[node], texts[node], fills[node])
-        else:
-            offset = (diameters[node] / 2 + 4) / 72 / _ROW_HEIGHT
-            _style.add_cell_text(ax, x[node], y[node] + offset, texts[node], "white")
+    for row, count in enumerate(counts):
+        nodes = np.flatnonzero(y == row)
+        row_texts = _fit_names([texts[node] for node in nodes], width / count)
+        is_inside = all(
+            72 * measure_width(text, SMALL) <= diameter + 0.5
+            for text, diameter in zip(row_texts, diameters[nodes], strict=False)
+        )
+        offset = 0 if is_inside else (diameters[nodes].max() / 2 + 3) / 72 / _ROW_HEIGHT
+        for node, text in zip(nodes, row_texts, strict=False):
+            background = fills[node] if is_inside else "white"
+            _style.add_cell_text(ax, x[node], row + offset, text, background)
+
+
+def _fit_names(names: list[str], width: float) -> list[str]:
+    """Return the names of one row, each shortened to ``width``, or none if one does not fit."""
+    texts = []
+    for name in names:
+        first, separator, _ = name.partition("+")
+        fits = measure_width(name, SMALL) <= width
+        texts.append(name if fits else truncate_to_width(first + separator, width, SMALL))
+    return texts if measure_width("\n".join(texts), SMALL) <= width else []
 
 
 def _draw_branches(ax: Axes, summary: SweepSummary) -> np.ndarray:

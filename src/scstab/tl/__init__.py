@@ -2,14 +2,13 @@
 
 from ._clear import clear
 from ._compare import compare
-from ._grid_search import grid_search
 from ._integration_seed import integration_seed
 from ._leave_out import leave_out
 from ._markers import markers
 from ._n_neighbors import n_neighbors
 from ._representation import representation
 from ._resolution import resolution
-from ._resolution_sweep import resolution_sweep
+from ._search import grid_search, resolution_sweep
 from ._seed import seed
 from ._set_reference import set_reference
 from ._snc import snc

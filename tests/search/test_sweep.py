@@ -8,6 +8,7 @@ import pandas as pd
 import pytest
 from anndata.acc import A
 from legibility import assert_legible, words
+from report_page import write_page
 from sklearn.metrics import adjusted_rand_score
 from support import (
     NO_PROGRESS,
@@ -29,10 +30,12 @@ from support import (
 
 import scstab
 from scstab import get, pl
-from scstab._analysis.sweep.rule import SweepRule
-from scstab._analysis.sweep.scoring import Clustering, select_most_typical
+from scstab._core.labels import encode_labels
 from scstab._perturbations.subsample import draw_subsamples
-from scstab._summary.sweep import find_majority_labels, open_sweep
+from scstab._search.execution import Clustering
+from scstab._search.opening import find_majority_labels, name_clusters, open_sweep
+from scstab._search.scoring import select_most_typical
+from scstab._search.sweep import SweepRule
 
 KEY = "resolution_sweep"
 QUICK = {"null": False, "n_runs": 4}
@@ -174,7 +177,7 @@ def test_rule_passes_exactly_the_rows_that_meet_its_conditions(margin):
         and (margin is None or row.ari_median - row.null_ari > min(0.2, 0.75 * (1 - row.null_ari)))
         for row in table.itertuples()
     ]
-    assert list(SweepRule(0.75, 0.8, 0.9, margin, True).find_rejections(table) == "") == expected
+    assert list(SweepRule(0.9, margin, True).find_rejections(table) == "") == expected
 
 
 def test_singleton_clusters_are_rejected():
@@ -189,13 +192,13 @@ def test_table_lists_reasons_and_candidates(adata):
     assert list(table["reason"]) == ["one cluster", "", "", "not reproducible"]
     assert table.attrs["candidates"] == [0.5, 0.6]
     assert table.attrs["finest_passing"] == 0.6
-    assert table.attrs["answer"].startswith("Resolutions 0.5 (5 clusters) and 0.6 (5) pass")
+    assert "2 of 4 resolutions pass, of which the finest is 0.6 (5 c" in table.attrs["answer"]
     assert np.allclose(clusters.loc[0.5, "jaccard_lower"], clusters.loc[0.5, "size"] / adata.n_obs)
 
 
 def test_most_typical_of_the_seeds_partitions_is_kept():
     usual, rare = np.repeat([0, 1, 2], 10), np.repeat([0, 1], 15)
-    clusterings = [Clustering(None, codes, range(codes.max() + 1)) for codes in (rare, usual, rare)]
+    clusterings = [Clustering(None, 0, codes) for codes in (rare, usual, rare)]
     score = select_most_typical(clusterings, [usual, rare, usual])
     assert score.clustering is clusterings[1]
     assert score.aris == pytest.approx([1, adjusted_rand_score(usual, rare), 1])
@@ -369,24 +372,71 @@ def test_sweep_refuses_to_replace_its_inputs(adata):
         assert f"{KEY}_0.5" in adata.obs
 
 
-def test_present_resolution_is_added_to_the_grid_and_marked(adata):
+def test_present_row_is_the_user_partition_scored_as_in_a_scanpy_loop(adata):
+    add_leiden(adata, resolution=2.5, random_state=7)
+    run_sweep(adata, resolutions=[0.5, 2.5], engine="scanpy", n_runs=2, null=False)
+    table = get.sweep(adata)
+    assert list(table["present"]) == [False, True]
+    assert list(adata.obs[f"{KEY}_2.5"]) == list(adata.obs["leiden"])
+    clusters = get.sweep(adata, by="cluster").loc[2.5].set_index("name")
+    assert clusters["size"].to_dict() == adata.obs["leiden"].value_counts().to_dict()
+    aris = []
+    for mask in draw_subsamples(np.ones(adata.n_obs), 0.8, 2, 0):
+        subsample = add_neighbors(adata[mask].copy(), use=A.obsm["X_pca"])
+        rerun = add_leiden(subsample, resolution=2.5, random_state=7).obs["leiden"]
+        aris.append(adjusted_rand_score(adata.obs["leiden"][mask], rerun))
+    assert list(table.loc[2.5, ["ari_min", "ari_max"]]) == pytest.approx(sorted(aris))
+    assert "leiden: 2.5" in words(pl.sweep(adata, show=False))
+
+
+def test_no_other_partition_is_marked_present(adata):
     def list_present():
         table = get.sweep(adata)
         return list(table.index[table["present"]])
 
-    run_sweep(add_leiden(adata, resolution=0.7), **QUICK)
-    assert list_present() == [0.7]
+    run_sweep(add_leiden(adata, resolution=2.2), **QUICK)
+    assert list_present() == [2.2]
     add_leiden(adata, resolution=2)
-    assert list_present() == [2]
-    assert (
-        "; 2, the resolution of leiden, does not pass (not reproducible)"
-        in open_sweep(adata).answer
-    )
-    assert "as in leiden: 2" in words(pl.sweep(adata, show=False))
-    add_leiden(adata, resolution=7)
+    assert list_present() == []
+    assert "'leiden' is not among the sweep's partitions" in get.sweep(adata).attrs["answer"]
+    run_sweep(adata, resolutions=[0.3, 2], n_neighbors=8, **QUICK)
     assert list_present() == []
     run_tool("seed", adata, f"{KEY}_0.3")
     assert list_present() == [0.3]
+
+
+def test_cluster_names_join_and_divide_the_user_labels():
+    labels = encode_labels(np.repeat(["3", "5", "T", "9"], [4, 6, 5, 5]))
+    partition = encode_labels([0] * 10 + [1, 1, 2, 2, 2] + [3, 3, 0, 2, 1])
+    assert name_clusters(partition, labels) == {"0": "5+3", "1": "T b", "2": "T a", "3": "9a"}
+
+
+def test_table_and_page_name_clusters_by_the_current_labels(adata, tmp_path):
+    run_sweep(add_leiden(adata, resolution=0.6), resolutions=[0.001, 0.6, 3], **QUICK)
+    adata.obs["leiden"] = adata.obs["leiden"].cat.rename_categories(lambda name: f"type{name}")
+    table, clusters = get.sweep(adata), get.sweep(adata, by="cluster")
+    assert set(clusters.loc[0.001, "name"].item().split("+")) == set(adata.obs["leiden"])
+    for cluster, name in clusters.loc[3, "name"].items():
+        members = adata.obs["leiden"][adata.obs[f"{KEY}_3"] == cluster]
+        assert name.split()[0] in set(members.mode())
+    failing = clusters.loc[3].query("not reproducible")["name"]
+    assert len(failing) > 1
+    assert table.loc[3, "not_reproducible"] == ", ".join(failing)
+    assert ", ".join(failing) in write_page(adata, tmp_path).select_one("#sweep-1").text
+
+
+@pytest.mark.parametrize(
+    ("resolution", "verdict", "advice"),
+    [
+        (0.5, "passes", "Keep it."),
+        (3, "does not pass (not reproducible)", "Use resolution 0.5 (5 clusters), the nearest"),
+    ],
+)
+def test_answer_compares_the_user_resolution_and_advises(adata, resolution, verdict, advice):
+    run_sweep(add_leiden(adata, resolution=resolution), resolutions=[0.3, 0.5, 3], **QUICK)
+    answer, count = get.sweep(adata).attrs["answer"], adata.obs["leiden"].nunique()
+    assert f"'leiden' (resolution {resolution}, {count} clusters) {verdict}" in answer
+    assert advice in answer
 
 
 @pytest.mark.parametrize("path", STORED_FILES, ids=lambda path: path.stem)
@@ -423,7 +473,7 @@ def test_plot_names_every_resolution_and_cluster(adata):
     assert_legible(axes)
     assert [label.get_text() for label in axes[0].get_yticklabels()] == ["0.001", "0.45", "2.5"]
     names = [text.get_text() for text in axes[1].texts if text.get_transform() is axes[1].transData]
-    assert names == list(get.sweep(adata, by="cluster").index.get_level_values("cluster"))
+    assert names == list(get.sweep(adata, by="cluster")["name"])
 
 
 @pytest.mark.parametrize("annotation", [None, "name"])

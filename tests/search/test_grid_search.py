@@ -25,6 +25,7 @@ import scstab
 from scstab import get, pl
 from scstab._execute import fast
 from scstab._perturbations.subsample import draw_subsamples
+from scstab._search import storage
 
 KEY = "grid_search"
 SMALL_GRID = {"n_pcs": [5, 10], "n_neighbors": [10, 20], "n_runs": 3}
@@ -121,13 +122,57 @@ def test_default_grid_includes_and_marks_the_current_setting(adata):
     table = run_search(adata, n_runs=1)
     present = table.loc[table["present"], ["n_pcs", "n_neighbors", "resolution"]]
     assert present.to_numpy().tolist() == [[7, 12, 0.7]]
-    assert f"Your setting is row {present.index[0]} " in table.attrs["answer"]
+    count = adata.obs["leiden"].nunique()
+    assert f"your setting gave {count} clusters in row {present.index[0]} " in table.attrs["answer"]
     assert KEY not in adata.obs
     axes = pl.grid_search(adata, show=False)
     assert_legible(axes)
     _, selected_line, present_line = axes.lines
     assert list(selected_line.get_ydata()) == list(table["subsample_ari"][table["selected"]])
     assert list(present_line.get_ydata()) == list(table["subsample_ari"][table["present"]])
+
+
+def test_present_row_is_the_user_partition_until_that_is_replaced(adata):
+    add_leiden(adata, resolution=3, random_state=7)
+    table = run_search(adata, n_pcs=[5, 10], n_neighbors=15, resolutions=3, n_runs=2)
+    assert list(table["present"]) == [False, True]
+    assert list(read_row(adata, 1)) == list(adata.obs["leiden"])
+    add_leiden(adata, resolution=3, random_state=8)
+    assert not get.grid_search(adata)["present"].any()
+
+
+@pytest.mark.parametrize(("n_pcs", "advice"), [(10, "Keep your PCs and k:"), (2, "Prefer row")])
+def test_answer_advises_on_the_user_pcs(n_pcs, advice):
+    coordinates = make_gaussian_groups([80] * 5, 8)[0]
+    coordinates[:, :2] = np.random.default_rng(0).normal(size=(400, 2))  # no group differs in these
+    coordinates[:, 2:7] += 8 * np.repeat(np.eye(5, dtype=np.float32), 80, axis=0)
+    adata = add_neighbors(make_adata(coordinates), use=A.obsm["X_pca"], n_pcs=n_pcs)
+    add_leiden(adata, resolution=0.3)
+    table = run_search(adata, n_pcs=[2, 10], n_neighbors=15, n_clusters=5, n_runs=4)
+    assert set(table["n_pcs"][table["present"]]) == {n_pcs}
+    assert table["n_pcs"][table["selected"]].item() == 10
+    assert advice in table.attrs["answer"]
+
+
+@pytest.mark.parametrize("failing", ["encode_saved_reference", "commit_result"])
+def test_failed_search_leaves_no_coordinates(counts, failing, monkeypatch):
+    def raise_error(*arguments, **options):
+        raise ValueError("injected")
+
+    monkeypatch.setattr(storage, failing, raise_error)
+    with assert_rejected(counts, "injected"):
+        run_search(counts, n_top_genes=80, n_clusters=4, n_pcs=3, n_neighbors=15, n_runs=1)
+
+
+def test_row_accepts_only_the_options_of_the_stored_search(adata):
+    run_search(adata, resolutions=1, random_state=4, **SMALL_GRID)
+    changes = {"n_runs": 7, "fraction": 0.5, "min_jaccard": 0.5, "min_recovery": 0.5}
+    changes |= {"engine": "scanpy", "random_state": 5, "n_clusters": 5, "metric": "cosine"}
+    for name, value in changes.items():
+        with assert_rejected(adata, f"omit '{name}'"):
+            scstab.tl.grid_search(adata, row=0, **{name: value})
+    scstab.tl.grid_search(adata, row=0, n_runs=3, random_state=4)
+    assert adata.obs[KEY].nunique() == get.grid_search(adata)["n_clusters"][0]
 
 
 def test_unordered_representation_keeps_all_columns():
@@ -285,7 +330,8 @@ def test_progress_bar_reaches_its_total(adata, options, capsys):
         ({"n_top_genes": 5}, "must exceed the largest n_pcs, 10"),
         ({"batch": "absent"}, "batch='absent' is not a column"),
         ({"key_added": "leiden"}, "key_added="),
-        ({"row": 0, "n_clusters": 5}, "omit 'n_clusters'"),
+        ({"row": 0, "engine": "nonsense"}, "engine must be one of"),
+        ({"row": 0, "n_runs": -5}, "n_runs must be a whole number"),
     ],
 )
 def test_invalid_arguments_are_rejected_before_any_search(adata, options, message, monkeypatch):

@@ -1,1 +1,0 @@
-"""Compare clustering settings by subsampling: the resolution sweep and the grid search."""

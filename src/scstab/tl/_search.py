@@ -1,0 +1,579 @@
+"""Choose a resolution, or the representation, the PCs, k and the resolution together."""
+
+import warnings
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from inspect import signature
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from .._analysis.outcomes import MIN_JACCARD
+from .._analysis.recovery import MIN_RECOVERY, RecoveryThresholds
+from .._core.arguments import (
+    Seed,
+    validate_choice,
+    validate_fraction,
+    validate_integer,
+    validate_list,
+    validate_positive,
+    validate_proportion,
+    validate_seed,
+    validate_string,
+)
+from .._core.labels import Labels
+from .._core.messages import emit_warning, logger, quote_names
+from .._core.recipe import Parameters, Restriction
+from .._core.states import Reproduction, ResultType, Store
+from .._core.threads import resolve_thread_count
+from .._execute.engines import ENGINE_NAMES
+from .._input.accessors import SlotKey, accept_accessors
+from .._input.columns import read_labels, restrict_labels
+from .._io.commit import check_slots_free, check_writable_adata, validate_key
+from .._io.entries import find_result_key, read_entry, read_user_params
+from .._io.fingerprints import check_staleness, compute_fingerprints
+from .._io.saving import resolve_store
+from .._io.schema import format_partitions_key
+from .._io.slots import read_setting
+from .._perturbations.subsample import SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT
+from .._reference.context import validate_restriction, validate_stated_parameters
+from .._runs.runs import check_run_count
+from .._search.execution import (
+    LEIDEN_PARAMETERS,
+    Clustering,
+    Executor,
+    create_executor,
+    is_comparable,
+)
+from .._search.grid import read_row_setting, recompute_row, run_grid_search
+from .._search.settings import (
+    GRID_RUN_COUNT,
+    SWEEP_RESOLUTIONS,
+    GridArguments,
+    SearchOptions,
+    Setting,
+    add_user_value,
+    find_user_clustering,
+    resolve_grid,
+    round_resolution,
+)
+from .._search.storage import (
+    check_inputs_not_replaced,
+    reserve_columns,
+    reserve_representation,
+    save_search,
+)
+from .._search.sweep import MIN_SHARE, SweepRule, run_sweep
+from ._options import validate_store
+from ._recipe import resolve_knn_parameters, resolve_reference
+
+
+@accept_accessors
+def resolution_sweep(
+    adata: AnnData,
+    *,
+    resolutions: Iterable[float] | None = None,
+    partitions: SlotKey | Iterable[SlotKey] | None = None,
+    restrict_to: tuple[SlotKey, Sequence[str]] | None = None,
+    use_rep: SlotKey | None = None,
+    n_pcs: int | None = None,
+    n_neighbors: int | None = None,
+    metric: str | None = None,
+    n_runs: int = SUBSAMPLE_RUN_COUNT,
+    fraction: float = SUBSAMPLE_FRACTION,
+    null: bool = True,
+    min_jaccard: float = MIN_JACCARD,
+    min_recovery: float = MIN_RECOVERY,
+    min_share: float = MIN_SHARE,
+    margin: float | None = None,
+    engine: str = "auto",
+    key_added: str = "resolution_sweep",
+    store: str | None = None,
+    random_state: Seed = 0,
+    n_jobs: int | None = None,
+    progress: bool = True,
+    copy: bool = False,
+) -> AnnData | None:
+    """Cluster with Leiden at each resolution, and score each by subsampling. Needs no reference.
+
+    A resolution *passes* if ``min_share`` of the cells are in reproducible clusters and a density
+    minimum separates two of its clusters. Those that pass are candidates: their clusters are
+    reproducible, which does not make them cell types.
+
+    Parameters
+    ----------
+    adata
+        The cells.
+    resolutions
+        By default twelve, from 0.05 to 2, and that of your clustering, whose row scores your
+        partition. Every other keeps, of three seeds, the one that the subsamples agree with most.
+    partitions
+        Your ``.obs`` columns, to score instead. Each is rerun with its recipe.
+    restrict_to
+        ``(column, categories)``: sweep inside these clusters, as ``sc.tl.leiden`` does.
+    use_rep, n_pcs, n_neighbors, metric
+        As in ``sc.pp.neighbors``. By default those of the stored graph.
+    n_runs, fraction
+        How many subsamples, and the share of cells in each.
+    null
+        Require the density minimum, and score three Gaussian nulls with the data's covariance for
+        comparison. Without it, a partition of a single population may pass.
+    min_jaccard, min_recovery
+        A cluster is reproducible if its Jaccard index reaches ``min_jaccard`` in ``min_recovery``
+        of the subsamples, as in :func:`scstab.get.clusters`.
+    min_share
+        The share of the cells that must be in reproducible clusters.
+    margin
+        If given, the median ARI must also exceed the null's by this much, or by three quarters of
+        the distance to 1 if that is less.
+    engine
+        ``"scanpy"`` clusters with scanpy, and the others with scstab's kernels.
+    key_added
+        The key of the result.
+    store
+        Where the partitions go: ``"obs"``, a column each, or ``"obsm"``, one table. By default
+        where this key has kept them so far, or ``"obs"``.
+    random_state
+        Seeds the clusterer, the subsamples and the Gaussian nulls.
+    n_jobs
+        By default every usable core. Results do not depend on it.
+    progress
+        Show a progress bar.
+    copy
+        Return a copy, and leave ``adata`` as it is.
+
+    Returns
+    -------
+    ``None``, or the copy. It writes:
+
+    ``uns["resolution_sweep"]``
+        A ``table`` of resolutions, one of ``clusters``, the tree's ``branches``,
+        ``finest_passing`` (NaN for none), the ``rule`` in words, and ``params``.
+    ``obs["resolution_sweep_0.5"]``, and so on
+        The partitions, NaN outside ``restrict_to``. Each can be the ``reference`` of another tool.
+        One that you have scored, renamed or edited is kept, and the next sweep takes a free name.
+    ``obsm["resolution_sweep_partitions"]``
+        The partitions instead, with ``store="obsm"``. With ``partitions``, a copy of the columns.
+
+    Examples
+    --------
+    >>> import scstab
+    >>> adata = scstab.datasets.blobs()
+    >>> scstab.tl.resolution_sweep(adata, resolutions=[0.3, 3], progress=False)
+    >>> adata.uns["resolution_sweep"]["finest_passing"]
+    0.3
+    """
+    check_writable_adata(adata, copy)
+    validate_key("key_added", key_added)
+    validate_store(store)
+    options = _validate_options(
+        n_runs, fraction, random_state, engine, min_jaccard, min_recovery, n_jobs, progress
+    )
+    rule = SweepRule(
+        validate_proportion("min_share", min_share),
+        None if margin is None else validate_proportion("margin", margin),
+        bool(null),
+    )
+    resolutions = sorted(validate_list("resolutions", resolutions, validate_positive))
+    columns = validate_list("partitions", partitions, validate_string)
+    check_run_count(max(len(resolutions), len(columns)))
+    stated = validate_stated_parameters(
+        use_rep=use_rep, n_pcs=n_pcs, n_neighbors=n_neighbors, metric=metric
+    )
+    restriction = validate_restriction(restrict_to)
+    input_columns = [*columns, restriction[0]] if restriction else columns
+    check_inputs_not_replaced(adata, key_added, ResultType.SWEEP, input_columns)
+    if not columns:
+        sweep_input = _resolve_resolutions(adata, resolutions, stated, restriction, options)
+    elif conflicting := ["resolutions", *stated] if resolutions else list(stated):
+        raise ValueError(
+            f"Each of partitions= is scored under its recipe, so omit {quote_names(conflicting)}. "
+            "To state a column's recipe, call scstab.tl.set_reference first."
+        )
+    else:
+        sweep_input = _resolve_partitions(adata, columns, restriction, options)
+    return _sweep_and_save(adata, key_added, sweep_input, rule, store, copy)
+
+
+@accept_accessors
+def grid_search(
+    adata: AnnData,
+    *,
+    use_rep: SlotKey | Iterable[SlotKey] | None = None,
+    n_pcs: int | Iterable[int] | None = None,
+    n_neighbors: int | Iterable[int] | None = None,
+    resolutions: float | Iterable[float] | None = None,
+    n_top_genes: int | Iterable[int] | None = None,
+    n_clusters: int | None = None,
+    batch: SlotKey | None = None,
+    annotation: SlotKey | None = None,
+    row: int | None = None,
+    metric: str | None = None,
+    n_runs: int = GRID_RUN_COUNT,
+    fraction: float = SUBSAMPLE_FRACTION,
+    min_jaccard: float = MIN_JACCARD,
+    min_recovery: float = MIN_RECOVERY,
+    engine: str = "auto",
+    key_added: str = "grid_search",
+    random_state: Seed = 0,
+    n_jobs: int | None = None,
+    progress: bool = True,
+    copy: bool = False,
+) -> AnnData | None:
+    """Cluster under every combination of settings, and score each by subsampling.
+
+    It needs no earlier clustering. For each number of clusters, it selects the setting that agrees
+    most with its subsamples and with the other settings. It does not choose that number: coarse
+    partitions are always more stable. Your clustering's values are added to each default list,
+    and its row scores your partition.
+
+    Parameters
+    ----------
+    adata
+        The cells.
+    use_rep
+        Entries of ``.obsm``. By default that of the stored graph, or the only one.
+    n_pcs
+        By default up to four values, such as 10, 20, 30 and 50, or all columns of a representation
+        whose columns have no order.
+    n_neighbors
+        By default 10, 15 and 30.
+    resolutions
+        By default ten, from 0.1 to 2. With ``n_clusters``, each graph is instead searched for up
+        to three that give that number.
+    n_top_genes
+        Select this many genes and rerun PCA, and Harmony if ``use_rep`` came from it. By default
+        the stored coordinates are used.
+    n_clusters
+        Write the selected partition with exactly this many clusters to ``.obs``.
+    batch
+        An ``.obs`` column of unwanted structure. Each partition's AMI with it is reported, and
+        counts against it in the selection.
+    annotation
+        An ``.obs`` column of labels. Each partition's AMI with it is only reported.
+    row
+        Search nothing, and write this row of the search stored under ``key_added`` to ``.obs``.
+        Any argument that would change the search is an error.
+    metric
+        As in ``sc.pp.neighbors``. By default that of the stored graph.
+    n_runs, fraction
+        How many subsamples, and the share of cells in each.
+    min_jaccard, min_recovery
+        As in :func:`scstab.get.clusters`.
+    engine
+        ``"scanpy"`` clusters with scanpy, and the others with scstab's kernels.
+    key_added
+        The key of the result, and the name of its column.
+    random_state
+        Seeds the clusterer and the subsamples.
+    n_jobs
+        By default every usable core. Results do not depend on it.
+    progress
+        Show a progress bar.
+    copy
+        Return a copy, and leave ``adata`` as it is.
+
+    Returns
+    -------
+    ``None``, or the copy. It writes:
+
+    ``uns["grid_search"]``
+        The ``table`` of :func:`scstab.get.grid_search`, and ``params``.
+    ``obs["grid_search"]``
+        With ``n_clusters`` or ``row``, the partition, with a recipe that the other tools accept. If
+        you made, edited or scored a column of that name, it warns and takes ``grid_search_2``.
+    ``obsm["X_pca_1000_genes"]``, for example
+        With ``n_top_genes``, the coordinates of that partition.
+
+    Examples
+    --------
+    >>> import scstab
+    >>> adata = scstab.datasets.blobs()
+    >>> scstab.tl.grid_search(adata, n_pcs=[5, 10], n_clusters=4, progress=False)
+    >>> adata.obs["grid_search"].nunique()
+    4
+    """
+    check_writable_adata(adata, copy)
+    validate_key("key_added", key_added)
+    options = _validate_options(
+        n_runs, fraction, random_state, engine, min_jaccard, min_recovery, n_jobs, progress
+    )
+    validate_size = partial(validate_integer, lowest=2)
+    arguments = GridArguments(
+        validate_list("use_rep", use_rep, validate_string),
+        validate_list("n_pcs", n_pcs, validate_integer),
+        validate_list("n_neighbors", n_neighbors, validate_size),
+        validate_list("resolutions", resolutions, validate_positive),
+        validate_list("n_top_genes", n_top_genes, validate_size),
+        None if n_clusters is None else validate_size("n_clusters", n_clusters),
+    )
+    optional_columns = {"batch": batch, "annotation": annotation}
+    columns = {parameter: name for parameter, name in optional_columns.items() if name is not None}
+    if row is not None:
+        passed = {name: value or None for name, value in arguments._asdict().items()}
+        passed |= {**columns, "metric": metric, **options.to_params(), "engine": engine}
+        return _write_row(adata, key_added, validate_integer("row", row, 0), passed, options, copy)
+
+    label_codes = {
+        parameter: read_labels(adata, name, parameter).codes for parameter, name in columns.items()
+    }
+    check_inputs_not_replaced(adata, key_added, ResultType.GRID_SEARCH, columns.values())
+    stated = validate_stated_parameters(use_rep=next(iter(arguments.use_rep), None), metric=metric)
+    parameters = _resolve_parameters(adata, stated)
+    user = _resolve_user_clustering(adata, parameters, options)
+    arguments = arguments._replace(use_rep=arguments.use_rep or [parameters["use_rep"]])
+    grid = resolve_grid(adata, arguments, user.setting if user else None, fraction)
+    del parameters["use_rep"], parameters["n_pcs"]
+    parameters["n_neighbors"] = max(graph.n_neighbors for graph in grid.graphs)
+
+    executor = create_executor(adata, parameters, grid.graphs, options)
+    table = run_grid_search(executor, grid, user, label_codes)
+    params = {
+        "recipe": parameters,
+        "n_clusters": grid.n_clusters,
+        "searched_resolutions": not grid.resolutions,
+        "user_clustering": user.name if user and grid.resolutions else "",
+        "engine": engine,
+        **columns,
+        **options.to_params(),
+    }
+    # Under "random_state", it would be read as scanpy's record of the column's seed.
+    params["seed"] = params.pop("random_state")
+    if n_clusters is not None:
+        params["row"] = int((table["selected"] & (table["n_clusters"] == n_clusters)).idxmax())
+    return _save_grid_search(adata, key_added, table, params, executor, user, copy)
+
+
+def _validate_options(
+    n_runs: int,
+    fraction: float,
+    random_state: Seed,
+    engine: str,
+    min_jaccard: float,
+    min_recovery: float,
+    n_jobs: int | None,
+    progress: bool,
+) -> SearchOptions:
+    resolve_thread_count(n_jobs)
+    check_run_count(validate_integer("n_runs", n_runs))
+    return SearchOptions(
+        int(n_runs),
+        validate_fraction("fraction", fraction),
+        validate_seed(random_state),
+        validate_choice("engine", engine, ENGINE_NAMES),
+        RecoveryThresholds(min_jaccard, min_recovery),
+        n_jobs,
+        progress,
+    )
+
+
+def _resolve_parameters(adata: AnnData, stated: Parameters) -> dict[str, Any]:
+    """Return the parameters of Leiden on a graph of the default graph's kind."""
+    parameters = resolve_knn_parameters(adata, stated)
+    return LEIDEN_PARAMETERS | {name: parameter.value for name, parameter in parameters.items()}
+
+
+def _resolve_user_clustering(
+    adata: AnnData, parameters: Mapping[str, Any], options: SearchOptions
+) -> Clustering | None:
+    """Return the user's clustering, if its checked recipe has the graph kind of ``parameters``."""
+    if (user := find_user_clustering(adata)) is None:
+        return None
+    try:
+        # A warning means that the labels contradict their records, so the setting is a guess.
+        with warnings.catch_warnings(action="error", category=UserWarning):
+            reference = resolve_reference(adata, user.column, "auto", options.n_jobs).reference
+        clustering = Clustering.from_reference(reference)
+    except (ValueError, UserWarning) as error:
+        logger.info("The search does not score %r. %s", user.column, error)
+        return None
+    return clustering if is_comparable(reference, parameters) else None
+
+
+class SweepInput(NamedTuple):
+    executor: Executor
+    settings: list[Setting]
+    """By ascending resolution."""
+    user_clusterings: list[Clustering]
+    restriction: Restriction | None
+    has_user_partitions: bool = False
+    """Whether the settings are those of ``partitions=``."""
+
+
+def _resolve_resolutions(
+    adata: AnnData,
+    resolutions: list[float],
+    stated: Parameters,
+    restriction: Restriction | None,
+    options: SearchOptions,
+) -> SweepInput:
+    if len(rounded := set(map(round_resolution, resolutions))) < len(resolutions):
+        raise ValueError("resolutions must differ within four significant digits, which name them.")
+    parameters = _resolve_parameters(adata, stated)
+    graph = Setting(parameters["use_rep"], None, parameters["n_pcs"], parameters["n_neighbors"])
+    all_cells = Labels(np.zeros(adata.n_obs, np.int32), ["all"], ["all"])
+    clustered_mask = restrict_labels(adata, all_cells, restriction).codes >= 0
+    executor = create_executor(adata, parameters, [graph], options, clustered_mask)
+    recorded, user = None if restriction else find_user_clustering(adata), None
+    if recorded and (not resolutions or round_resolution(recorded.resolution) in rounded):
+        user = _resolve_user_clustering(adata, parameters, options)
+    if not resolutions:
+        user_resolution = user.setting.resolution if user else recorded and recorded.resolution
+        resolutions = add_user_value(SWEEP_RESOLUTIONS, round_resolution(user_resolution or 0))
+    return SweepInput(
+        executor, graph.expand_resolutions(resolutions), [user] if user else [], restriction
+    )
+
+
+def _resolve_partitions(
+    adata: AnnData, columns: list[str], restriction: Restriction | None, options: SearchOptions
+) -> SweepInput:
+    """Return the input for the user's columns, or raise if they cannot be compared."""
+    resolve = partial(resolve_reference, engine=options.engine, n_jobs=options.n_jobs)
+    references = [resolve(adata, name, restrict_to=restriction).reference for name in columns]
+    for reference in references:
+        if reference.reproduced == Reproduction.NO:
+            raise ValueError(
+                f"The recipe of {reference.name!r} does not reproduce it, so subsamples would not "
+                "either. Remove it from partitions=, and score it with scstab.tl.subsample."
+            )
+        if not np.array_equal(reference.clustered_mask, references[0].clustered_mask):
+            raise ValueError(
+                f"{references[0].name!r} and {reference.name!r} are clusterings of different "
+                "cells. Sweep them in separate calls, each with its key_added=."
+            )
+    clusterings = list(map(Clustering.from_reference, references))
+    clusterings.sort(key=lambda clustering: clustering.setting.resolution)
+    for coarse, fine in pairwise(clusterings):
+        resolution = round_resolution(fine.setting.resolution)
+        if round_resolution(coarse.setting.resolution) == resolution:
+            raise ValueError(
+                f"{coarse.name!r} and {fine.name!r} both have resolution {resolution:g}. Remove "
+                "one from partitions=, or state its resolution with scstab.tl.set_reference."
+            )
+    settings, first = [clustering.setting for clustering in clusterings], references[0]
+    finest = next(reference for reference in references if reference.name == clusterings[-1].name)
+    parameters = {name: parameter.value for name, parameter in finest.parameters.items()}
+    executor = create_executor(adata, parameters, settings, options, first.clustered_mask)
+    return SweepInput(executor, settings, clusterings, restriction or first.restrict_to, True)
+
+
+def _sweep_and_save(
+    adata: AnnData,
+    key: str,
+    sweep_input: SweepInput,
+    rule: SweepRule,
+    store: str | None,
+    copy: bool,
+) -> AnnData | None:
+    executor, settings, user_clusterings, restriction, has_user_partitions = sweep_input
+    names = reserve_columns(adata, key, (f"{key}_{entry.resolution:.4g}" for entry in settings))
+    store = resolve_store(adata, key, store)
+    if in_obs := store == Store.OBS and not has_user_partitions:
+        check_slots_free(adata, key, ResultType.SWEEP, obs=names)
+    else:
+        check_slots_free(adata, key, ResultType.SWEEP, obsm=[format_partitions_key(key)])
+    shared = executor.find_shared_parameters(settings, user_clusterings)
+    logger.info("Sweeping with %s.", ", ".join(f"{name}={shared[name]!r}" for name in shared))
+
+    clusterings, entry = run_sweep(executor, settings, user_clusterings, rule)
+    references = [
+        (has_user_partitions and clustering.reference)
+        or executor.build_reference(name, clustering, clustering.setting.use_rep)
+        for name, clustering in zip(names, clusterings, strict=True)
+    ]
+    columns = [reference.name for reference in references]
+    entry["table"].index = pd.Index(columns, dtype=object, name="column")
+    entry["params"] = {
+        **shared,
+        **rule._asdict(),
+        **executor.options.to_params(),
+        "n_obs": adata.n_obs,
+        "store": store,
+        "user_partitions": has_user_partitions,
+        "user_clustering": "" if has_user_partitions else "".join(c.name for c in clusterings),
+    }
+    if restriction:
+        entry["params"]["restrict_to"], entry["params"]["restrict_to_categories"] = restriction
+    labels = [entry["params"].get("restrict_to"), executor.parameters.get("graph_batch")]
+    fingerprints = compute_fingerprints(
+        adata,
+        labels=[*labels, *columns] if has_user_partitions else labels,
+        representations=[setting.use_rep for setting in settings],
+    )
+    partitions = dict(zip(names, references, strict=True))
+    return save_search(
+        adata, key, ResultType.SWEEP, entry, fingerprints, partitions, in_obs=in_obs, copy=copy
+    )
+
+
+def _write_row(
+    adata: AnnData,
+    key: str,
+    row: int,
+    passed: Mapping[str, Any],
+    options: SearchOptions,
+    copy: bool,
+) -> AnnData | None:
+    """Write a row of the stored search. ``passed`` has the arguments that define a search."""
+    entry = read_entry(adata, find_result_key(adata, key, [ResultType.GRID_SEARCH]))
+    table, params = entry["table"], read_user_params(entry)
+    params["recipe"] = {name: read_setting(params["recipe"], name) for name in params["recipe"]}
+    stored = {name: params.get(name) for name in options.to_params()}
+    stored |= {"random_state": params["seed"], "engine": params["engine"]}
+    defaults = signature(grid_search).parameters
+    if conflicting := [
+        name
+        for name, value in passed.items()
+        if value not in (defaults[name].default, stored.get(name))
+    ]:
+        raise ValueError(f"row= reads the stored search, so omit {quote_names(conflicting)}.")
+    if row >= len(table):
+        raise ValueError(f"row must be between 0 and {len(table) - 1}, not {row}.")
+    if staleness := check_staleness(adata, entry["params"]["fingerprints"]):
+        raise ValueError(staleness.format_warnings(key)[0])
+    options = options._replace(engine=params["engine"], fraction=params["fraction"])
+    executor = create_executor(adata, params["recipe"], [read_row_setting(table, row)], options)
+    is_user_row = params.get("user_clustering") and table["present"].iloc[row]
+    user = _resolve_user_clustering(adata, params["recipe"], options) if is_user_row else None
+    return _save_grid_search(adata, key, table, params | {"row": row}, executor, user, copy)
+
+
+def _save_grid_search(
+    adata: AnnData,
+    key: str,
+    table: pd.DataFrame,
+    params: dict[str, Any],
+    executor: Executor,
+    user_clustering: Clustering | None,
+    copy: bool,
+) -> AnnData | None:
+    """Save the search and, if ``params`` has a ``row``, that row's partition."""
+    partitions, coordinates = {}, {}
+    if "row" in params:
+        clustering = recompute_row(executor, table, params["row"], user_clustering)
+        (column,), use_rep = reserve_columns(adata, key, [key]), clustering.setting.use_rep
+        if column != key:
+            emit_warning(
+                f"obs[{key!r}] was written, edited or scored by you, so it is left as it is. The "
+                f"new labels are in obs[{column!r}]."
+            )
+        if n_top_genes := clustering.setting.n_top_genes:
+            computed = executor.get_coordinates(clustering.setting)
+            use_rep = reserve_representation(adata, f"{use_rep}_{n_top_genes}_genes", computed)
+            coordinates[use_rep] = computed
+        reference = executor.build_reference(column, clustering, use_rep)
+        # The user asked for this clustering, so tools find it without being given its name.
+        partitions[column] = replace(reference, is_stated=True)
+        params = params | {"column": column, "row_use_rep": use_rep}
+    fingerprints = compute_fingerprints(
+        adata,
+        labels=[params.get("batch"), params.get("annotation"), params["recipe"].get("graph_batch")],
+        representations=table["use_rep"],
+    )
+    values = ResultType.GRID_SEARCH, {"table": table, "params": params}, fingerprints, partitions
+    return save_search(adata, key, *values, coordinates=coordinates, copy=copy)
