@@ -138,7 +138,9 @@ def _prepare_labelled(name: str, scaled: bool) -> AnnData:
     adata = read_dataset(name)
     adata.obs["known"] = adata.obs[LABEL_COLUMNS[name]]
     if name not in WITHOUT_COUNTS:
-        return preprocess_counts(adata, scaled=scaled, batch="condition" if name == "ifnb" else None)
+        return preprocess_counts(
+            adata, scaled=scaled, batch="condition" if name == "ifnb" else None
+        )
     if name == "cytof_160k":
         labelled = np.flatnonzero(adata.obs["known"].notna())
         adata = adata[np.random.default_rng(0).choice(labelled, CYTOF_CELL_COUNT, replace=False)]

@@ -1,6 +1,5 @@
 """Write the report, and read its tables, for the tests that need no browser."""
 
-import base64
 import io
 import json
 
@@ -33,8 +32,9 @@ def read_rows(table):
 
 
 def read_csv(table, **options):
-    content = base64.b64decode(table.find("a", download=True)["href"].partition(",")[2])
-    return pd.read_csv(io.BytesIO(content), **options)
+    """Return the table that "Save as CSV" writes."""
+    text = "\n".join(row["data-csv"] for row in table.find_all("tr"))
+    return pd.read_csv(io.StringIO(text), **options)
 
 
 def read_embedding_data(page):

@@ -253,7 +253,7 @@ def test_long_labels_cover_no_cells(cluster_count):
     axes = [
         *pl.embedding(adata, run=get.runs(adata).index[0], show=False),
         pl.embedding(adata, annotation="labels", score="ecs", show=False),
-        pl.overview(adata, show=False)[0],
+        pl.overview(adata, show=False)[1],
         pl.cluster(adata, names[0], show=False)[0],
     ]
     label_count = 0

@@ -1,6 +1,7 @@
 """The values that the plots draw."""
 
 import re
+from functools import partial
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -9,9 +10,8 @@ import pytest
 from anndata.acc import A
 from legibility import assert_legible, words
 from matplotlib.axes import Axes
-from matplotlib.collections import LineCollection, QuadMesh
+from matplotlib.collections import QuadMesh
 from matplotlib.colors import to_hex, to_rgb
-from matplotlib.patches import StepPatch
 from support import (
     KEY,
     add_leiden,
@@ -28,7 +28,6 @@ import scstab
 from scstab import get, pl
 from scstab._summary.opening import open_result
 from scstab.pl._data import read_cluster_colours
-from scstab.pl._style import BLUE
 
 ONE_PANEL = [pl.agreement, pl.clusters, pl.flow, pl.pairs, pl.between_runs]
 COLOURS = ["#111111", "#aa0000", "#00aa00", "#0000aa", "#aaaa00", "#00aaaa", "#aa00aa"]
@@ -53,6 +52,16 @@ def get_heatmap(ax):
 def get_bar_ends(ax, label):
     (bars,) = (layer for layer in ax.collections if layer.get_label() == label)
     return [segment[1, 0] for segment in bars.get_segments()]
+
+
+def read_boxes(ax):
+    """Return the five quantiles of each box plot of the first series."""
+    layers = {layer.get_label(): layer for layer in reversed(ax.collections)}
+    whiskers, boxes, medians = (
+        np.array([path.vertices[:2, 0] for path in layers[name].get_paths()])
+        for name in ("whiskers", "boxes", "medians")
+    )
+    return np.sort(np.c_[whiskers, boxes, medians[:, 0]])
 
 
 @pytest.fixture
@@ -107,6 +116,7 @@ def test_agreement_draws_each_run_and_separate_snc_panel(scored):
 
 def test_agreement_groups_results_by_perturbation(scored):
     run_tool("seed", add_leiden(scored, resolution=0.3, out=A.obs["coarse"]), "coarse")
+    run_tool("seed", scored, "leiden")
     ax = pl.agreement(scored, ["leiden", "coarse"], show=False)
     assert list_row_labels(ax)[-3:] == ["seed", "leiden", "coarse"]
     assert_legible(ax)
@@ -115,26 +125,47 @@ def test_agreement_groups_results_by_perturbation(scored):
     )
 
 
-def test_scores_draws_histogram_and_quantiles(compared):
+def test_scores_draws_box_of_quantiles(compared):
     """ECS is 0.7 and 0.3 for the parts of A, 0.8 for B, 0.2 for C and 1 for D."""
     ax = pl.scores(compared, score="ecs", show=False)
-    (shape,) = (patch for patch in ax.patches if isinstance(patch, StepPatch))
-    tops, edges, base = shape.get_data()
-    heights = base - tops
-    np.testing.assert_allclose(edges[:-1][heights > 0], [0.2, 0.3, 0.7, 0.8, 1], atol=0.021)
-    np.testing.assert_allclose(
-        80 * (heights[heights > 0] / heights.max()) ** 2, [20, 30, 70, 80, 50]
-    )
-    lines = (layer for layer in ax.collections if isinstance(layer, LineCollection))
-    (tail,) = (layer for layer in lines if to_hex(layer.get_color()[0]) == BLUE)
-    ends = [segment[1, 0] for segment in tail.get_segments()]
-    np.testing.assert_allclose(ends, [0.2, 0.2, 0.7, 0.8], rtol=1e-6)
-    assert "0.20, 0.80" in list_texts(ax)
+    np.testing.assert_allclose(read_boxes(ax), [[0.2, 0.7, 0.8, 0.8, 1]], rtol=1e-6)
+
+
+def test_scores_boxes_and_points_equal_the_cell_table(scored):
+    ax = pl.scores(scored, score="ecs", show=False)
+    cells = get.cells(scored)[[f"ecs_{name}" for name in get.summary(scored).index]]
+    expected = cells.quantile([0.05, 0.25, 0.5, 0.75, 0.95]).T
+    np.testing.assert_allclose(read_boxes(ax), expected, rtol=1e-5)
+    x, y = ax.lines[0].get_data()
+    points = pd.Series(x).groupby(np.rint(y))
+    np.testing.assert_allclose(points.min(), cells.min(), atol=0.002)
+    assert (points.max().to_numpy() < expected[0.05]).all()
+
+
+def test_overview_starts_with_the_verdict_at_its_thresholds(scored):
+    counts = []
+    for thresholds in ({}, {"min_jaccard": 0.95}, {"min_jaccard": 0.95, "min_recovery": 0.2}):
+        table = get.clusters(scored, by="cluster", **thresholds)
+        chart, *other_panels = pl.overview(scored, **thresholds, show=False)
+        assert list_row_labels(chart) == list(table.index)
+        np.testing.assert_allclose(get_heatmap(chart)[:, 0], table["recovery_rate"])
+        assert all(ax.bbox.y1 < chart.bbox.y0 for ax in other_panels)
+        counts.append((~table["reproducible"]).sum())
+        title = chart.figure.texts[0].get_text()
+        assert title.startswith(f"{counts[-1]} of {len(table)} clusters" if counts[-1] else "All")
+    assert len(set(counts)) > 1
+
+
+@pytest.mark.parametrize("plot", [pl.overview, pl.clusters, partial(pl.cluster, name=0)])
+def test_verdict_on_fixed_coordinates_says_so(scored, counts, plot):
+    assert "reproducible on fixed coordinates" in words(plot(scored, show=False))
+    scstab.tl.subsample(counts, n_runs=2, progress=False)
+    assert "fixed coordinates" not in words(plot(counts, show=False))
 
 
 def test_scores_has_one_row_per_category(scored):
     n_runs = len(get.runs(scored))
-    for options, row_count in [({}, 5), ({"by": "run"}, n_runs), ({"groupby": "donor"}, 3)]:
+    for options, row_count in [({}, 4), ({"by": "run"}, n_runs), ({"groupby": "donor"}, 3)]:
         axes = pl.scores(scored, show=False, **options)
         assert len(axes[0].get_yticks()) == row_count
         assert_legible(axes)
@@ -166,7 +197,7 @@ def test_run_uses_reference_names_and_colours(compared, stored):
 
 def test_colour_mapping_may_have_missing_and_extra_names(scored):
     scored.uns["leiden_colors"] = {1: "#aa0000", "gone": "#00aa00"}
-    left, _ = pl.embedding(scored, run="seed_1", show=False)
+    left, _ = pl.embedding(scored, run="subsample_01", show=False)
     np.testing.assert_array_equal(get_point_colours(left) == "#aa0000", scored.obs["leiden"] == "1")
     assert pl.overview(scored, show=False)
 
@@ -214,11 +245,11 @@ def test_annotation_rescores_cells_in_embedding_and_overview(compared):
     ax = pl.embedding(compared, annotation="type", score="ecs", show=False)
     assert {"T", "Mono", "DC"} <= list_texts(ax)
     np.testing.assert_allclose(ax.collections[0].get_array(), np.ones(250))
-    clusters, runs, cells, histogram, chart = pl.overview(compared, annotation="type", show=False)
+    chart, clusters, runs, cells, boxes = pl.overview(compared, annotation="type", show=False)
     assert {"T", "Mono", "DC"} <= list_texts(clusters)
     assert runs.collections[-1].get_offsets()[:, 0].tolist() == [1]
     np.testing.assert_allclose(cells.collections[0].get_array(), np.ones(250))
-    assert "1.00, 1.00" in list_texts(histogram)
+    np.testing.assert_array_equal(read_boxes(boxes), np.ones((1, 5)))
     assert sorted(list_row_labels(chart)) == ["DC", "Mono", "T"]
     np.testing.assert_array_equal(get_heatmap(chart), 1)
 
@@ -242,8 +273,8 @@ def test_clusters_heatmap_equals_recovery_tables(scored):
     expected = table["recovery_rate"].unstack()[table.index.unique("perturbation")].loc[names]
     assert names == list(pooled.index)
     np.testing.assert_allclose(rates[:, 0], pooled["recovery_rate"])
-    np.testing.assert_allclose(rates[:, 1:6], expected)
-    np.testing.assert_allclose(rates[:, 6], pooled["control_recovery_rate"])
+    np.testing.assert_allclose(rates[:, 1:5], expected)
+    np.testing.assert_allclose(rates[:, 5], pooled["control_recovery_rate"])
     is_bold = [label.get_fontweight() == "bold" for label in ax.get_yticklabels()]
     assert is_bold == list(~pooled["reproducible"])
     assert any(is_bold)
@@ -263,7 +294,7 @@ def test_plots_report_dependence_on_one_donor():
     assert list_row_labels(ax)[0] == name
     assert words(ax).count("depends on donor P7") == 1
     page = pl.cluster(adata, name, sample="donor", show=False)
-    assert "depends on donor P7, which has all of its cells" in words(page)
+    assert "lost without donor P7, which has 100% of its cells" in words(page)
     assert "Cells by donor: in 1 of 3" in words(page)
 
 
@@ -313,12 +344,12 @@ def test_cluster_page_agrees_with_tables(counts):
     assert_legible(axes)
     *_, markers, samples, qc = axes
     cells = counts.obs[counts.obs["leiden"] == "1"]
-    assert f"Cluster 1 of leiden: {len(cells)} cells" in words(axes)
+    assert f"Cluster 1 of leiden ({len(cells)} cells) is" in words(axes)
     assert list_row_labels(markers)[:8] == list(get.markers(counts).loc["1"].index[:8])
     shares = cells["donor"].value_counts(normalize=True)
     assert get_bar_ends(samples, "this cluster") == pytest.approx(list(shares))
     expected_quartile = 100 - 25 * len(cells) / counts.n_obs
-    assert get_bar_ends(qc, "middle 50%") == pytest.approx([expected_quartile], abs=0.2)
+    assert read_boxes(qc)[:, 3] == pytest.approx([expected_quartile], abs=0.2)
     annotated = pl.cluster(counts, "north", annotation="population", show=False)
     assert "rank" not in [ax.get_xlabel() for ax in annotated]
 

@@ -20,7 +20,7 @@ from support import make_cells, run_tool
 import scstab
 from scstab import get
 from scstab._summary.opening import open_result
-from scstab._text.names import format_perturbation, format_run
+from scstab._text.names import format_change, format_run
 
 SEEDS = range(8)
 NAMES = ["K" + "".join(letters) for letters in product(ascii_lowercase, repeat=2)]
@@ -56,6 +56,11 @@ def list_failure_tokens(row):
     if pd.isna(row.failure_mode):
         return []
     return [row.n_like_this] if row.failure_mode == "split" else [row.partner, row.n_like_this]
+
+
+def list_failure_count_tokens(row):
+    tokens = list_failure_tokens(row)
+    return tokens and [*tokens, row.n_runs - row.n_recovered]
 
 
 def list_worst_tokens(row):
@@ -216,14 +221,20 @@ class Case:
     def expect_cluster_section(self, name):
         row = self.clusters.loc[name]
         tokens = [name, row["size"], row.n_recovered, row.n_runs, *list_control_tokens(row)]
-        if failure := list_failure_tokens(row):
-            tokens += [*failure, row.n_runs - row.n_recovered]
+        tokens += [*list_failure_count_tokens(row), *list_worst_tokens(row)]
         if row.jaccard_min < 1:
             tokens += [row.jaccard_min, *self.list_run_tokens(row.worst_run)]
         tokens += [share for cluster, share in self.list_dependences() if cluster == name]
+        return [*tokens, *map(int, TOKEN.findall(row.note))]
+
+    def expect_cluster_evidence(self, name, adjacent):
+        row, tokens = self.clusters.loc[name], []
+        for verdict in ("not separated", "separated", "too few cells"):
+            others = adjacent["other"][adjacent["verdict"] == verdict]
+            tokens += truncate_list([[other] for other in others], 5)
         if len(members := self.groups[row.group]) > 1:
             tokens += [*list_group_tokens(members), *self.count_group_recoveries(row.group)]
-        return [*tokens, row.top_sample_share, *map(int, TOKEN.findall(row.note))]
+        return [*tokens, row.top_sample_share]
 
     def find_destinations(self, perturbation):
         """Return cells × runs: the majority label of the cell's cluster, or "new" if split off."""
@@ -426,8 +437,8 @@ def check_overview(case, page):
         element,
         case.clusters,
         lambda row: [
-            *(row.cluster, row.size, row.n_recovered, row.n_runs, *list_control_tokens(row)),
-            *(*list_failure_tokens(row), *list_worst_tokens(row)),
+            *(row.cluster, row.n_recovered, row.n_runs, *list_failure_count_tokens(row)),
+            *(*list_worst_tokens(row), *list_control_tokens(row), row.size),
         ],
     )
     for cells, row in zip(read_rows(element), case.clusters.itertuples(), strict=True):
@@ -435,8 +446,8 @@ def check_overview(case, page):
         if row.n_recovered == row.n_runs:
             assert not cells.get("Worst perturbation")
         else:
-            name = format_perturbation(case.result, row.worst_perturbation)
-            assert cells["Worst perturbation"].startswith(name)
+            name = format_change(case.result, row.worst_perturbation)
+            assert re.fullmatch(rf"recovered in .* runs? with {name}", cells["Worst perturbation"])
 
 
 def check_outcomes(case, element, name, shares):
@@ -444,8 +455,8 @@ def check_outcomes(case, element, name, shares):
     for cells, row in zip(read_rows(element), rows, strict=True):
         lost, gained = cells.pop("Its cells go to", ""), cells.pop("It receives", "")
         counts = [row.n_recovered, row.n_runs] if row.n_runs else []
-        expected = [*counts, *list_control_tokens(row), *drop_missing(row.jaccard_median)]
-        assert_tokens(" | ".join(cells.values()), [*expected, *list_failure_tokens(row)])
+        expected = [*counts, *list_failure_count_tokens(row), *drop_missing(row.jaccard_median)]
+        assert_tokens(" | ".join(cells.values()), [*expected, *list_control_tokens(row)])
         table = shares[row.Index].reindex([*case.clusters.index], fill_value=0)
         table = table.reindex(columns=[*case.clusters.index, "new"], fill_value=0)
         for text, flows in ((lost, table.loc[name]), (gained, table[name])):
@@ -467,21 +478,22 @@ def check_cluster_sections(case, page, destinations, composition):
         for name, table in destinations.items()
     }
     for section, name in zip(page.select(".cluster"), case.clusters.index, strict=True):
-        text = " ".join(element.text for element in section.select("h2, .status, li"))
+        text = " ".join(element.text for element in section.select("h2, .status, .recovery"))
         assert_tokens(text, case.expect_cluster_section(name))
         row = case.clusters.loc[name]
         members = case.groups[row.group]
         needs_explanation = len(members) > 1 and row.partner not in ["", *members]
-        assert ("weigh all runs" in text) == needs_explanation
+        assert ("weigh all runs" in section.text) == needs_explanation
         tables = {table["data-table"].split("_")[-1]: table for table in section.select(".table")}
         check_outcomes(case, tables.pop("outcomes"), name, shares)
         check_table(tables.pop("composition"), composition.loc[[name]], list_composition_tokens)
-        adjacent = pairs[(pairs["cluster"] == name) | (pairs["other"] == name)][:8]
+        adjacent = pairs[(pairs["cluster"] == name) | (pairs["other"] == name)]
+        other = adjacent["other"].where(adjacent["cluster"] == name, adjacent["cluster"])
+        adjacent = adjacent.assign(other=other)
+        evidence = section.select_one(".evidence").text
+        assert_tokens(evidence, case.expect_cluster_evidence(name, adjacent))
         if len(adjacent):
-            other = adjacent["other"].where(adjacent["cluster"] == name, adjacent["cluster"])
-            check_table(
-                tables.pop("boundaries"), adjacent.assign(other=other), list_boundary_tokens
-            )
+            check_table(tables.pop("boundaries"), adjacent[:8], list_boundary_tokens)
         if case.markers is not None and name in case.markers.index:
             check_table(tables.pop("markers"), case.markers.loc[[name]], list_marker_tokens)
         assert not tables
@@ -525,7 +537,7 @@ def check_other_sections(case, page, composition):
             *case.count_group_recoveries(group),
         ]
         assert_tokens(
-            " | ".join(cells[key] for key in ("Group", "Cells", "Runs recovered")), expected
+            " | ".join(cells[key] for key in ("Group", "Cells", "Recovered in")), expected
         )
     check_table(
         tables.pop("composition"),

@@ -25,7 +25,7 @@ from scstab._analyses.interface import AnalysisContext
 from scstab._analyses.markers.analysis import Markers
 from scstab._analysis.recovery import RecoveryThresholds
 from scstab._summary.opening import open_result
-from scstab._text.csv import escape_formula
+from scstab._text.csv import format_field
 from scstab._text.names import abbreviate_names, format_share
 
 LONG_NAMES = {
@@ -213,8 +213,8 @@ def test_shares_are_never_rounded_to_none_or_all():
 
 def test_formulas_are_escaped_and_numbers_are_not():
     formulas, others = ["=1", "@1", "+A1", "-1+1", "\tx", "\rx"], ["-1", -1.5, "CD4+", "", None]
-    assert list(map(escape_formula, formulas)) == [f"'{formula}" for formula in formulas]
-    assert list(map(escape_formula, others)) == others
+    assert list(map(format_field, formulas)) == [f"'{formula}" for formula in formulas]
+    assert list(map(format_field, others)) == others
 
 
 def make_marked_cells(annotation):

@@ -20,6 +20,8 @@ _STATISTICS: dict[str, Callable[..., np.ndarray]] = {
     "max": np.nanmax,
 }
 _MAX_BLOCK_ENTRIES = 500_000
+_ENTRY_COLUMNS = ["run", "source", "destination", "n_cells"]
+_NO_CELLS = np.empty(0, int)
 
 
 def build_flow_table(result: Result, run: str) -> pd.DataFrame:
@@ -28,24 +30,56 @@ def build_flow_table(result: Result, run: str) -> pd.DataFrame:
     return pd.DataFrame(cells).groupby(list(cells)).size().reset_index(name="n_cells")
 
 
-def build_destination_table(result: Result, runs: list[str]) -> pd.DataFrame:
-    """Return the ``share`` of each ``cluster``'s cells that each ``run`` assigns ``to`` a label.
+class Destinations:
+    """Where ``runs`` put each label's cells. A run's cluster takes its majority label.
 
-    A run's cluster takes its majority label. Where several take the label of the cluster itself,
-    all but the largest are ``split_off``.
+    Where several clusters take one label, that label's cells outside the largest have the
+    destination ``new_code``. Sources and other destinations are codes of ``result.labels``.
+    ``cells`` are the indices of the cells for ``find_moved_cells``.
     """
-    tables = {
-        run: build_flow_table(result, run).astype({"cluster": "str", "run_cluster": "str"})
-        for run in runs
-    }
-    flows = pd.concat(tables, names=["run"]).reset_index("run")
-    flows = flows.sort_values("n_cells", ascending=False, kind="stable", ignore_index=True)
-    flows["to"] = flows.groupby(["run", "run_cluster"])["cluster"].transform("first")
-    is_later_part = flows.duplicated(["run", "cluster", "to"])
-    flows["split_off"] = (flows["to"] == flows["cluster"]) & is_later_part
-    sizes = flows.groupby(["run", "cluster"])["n_cells"].transform("sum")
-    flows["share"] = flows["n_cells"] / sizes
-    return flows.groupby(["run", "cluster", "to", "split_off"])["share"].sum().reset_index()
+
+    def __init__(self, result: Result, runs: list[str], cells: np.ndarray = _NO_CELLS) -> None:
+        self.new_code, self._codes = len(result.labels.names), result.labels.codes[cells]
+        entries, by_cell = [], []
+        for run_index, run in enumerate(runs):
+            partition = result.get_partition(run).codes
+            table = ContingencyTable(result.labels.codes, partition)
+            destinations = self._map_clusters(table, table.rows, table.columns)
+            run_indices = np.full_like(table.rows, run_index)
+            entries.append(np.c_[run_indices, table.rows, destinations, table.counts])
+            by_cell.append(self._map_clusters(table, self._codes, partition[cells]))
+        self._entries = pd.DataFrame(np.vstack(entries), columns=_ENTRY_COLUMNS)
+        self._by_cell = np.array(by_cell)
+
+    def _map_clusters(
+        self, table: ContingencyTable, sources: np.ndarray, run_clusters: np.ndarray
+    ) -> np.ndarray:
+        """Return the destination of each pair of a source and a run's cluster, or -1 if absent."""
+        majority = np.append(table.find_majority_rows(), -1)
+        entries = np.flatnonzero(majority[table.columns] == table.rows)
+        entries = entries[np.argsort(-table.counts[entries], kind="stable")]
+        largest = entries[np.unique(table.rows[entries], return_index=True)[1]]
+        is_new = majority >= 0
+        is_new[table.columns[largest]] = False
+        is_split_off = is_new[run_clusters] & (majority[run_clusters] == sources)
+        return np.where(is_split_off, self.new_code, majority[run_clusters])
+
+    def compute_shares(self, *, by_run: bool = False) -> pd.Series:
+        """Return the share of each ``source``'s cells by ``destination``, pooled or by ``run``."""
+        keys = ["source", "run"] if by_run else ["source"]
+        counts = self._entries.groupby([*keys, "destination"])["n_cells"].sum()
+        return counts / counts.groupby(keys).transform("sum")
+
+    def find_moved_cells(self) -> pd.DataFrame:
+        """Return each ``cell`` that ever moves, with its most frequent ``destination``.
+
+        It goes there in ``count`` of the ``n_runs`` runs that include it.
+        """
+        is_compared = (self._by_cell >= 0) & (self._codes >= 0)
+        runs, cells = np.nonzero(is_compared & (self._by_cell != self._codes))
+        moves = pd.DataFrame({"cell": cells, "destination": self._by_cell[runs, cells]})
+        table = moves.value_counts().reset_index().drop_duplicates("cell")
+        return table.assign(n_runs=is_compared.sum(axis=0)[table["cell"]])
 
 
 def build_pair_table(

@@ -13,7 +13,7 @@ from .. import get
 from .._core.files import stage_files
 from .._report import write_report
 from .._summary.result import ResultSummary
-from .._text.csv import escape_formula
+from .._text.csv import format_field
 from ..pl._export import save_png
 from ..pl._overview import draw_overview
 from .h5ad import write_adata
@@ -107,7 +107,7 @@ def _build_tables(summary: ResultSummary, options: Namespace) -> dict[str, pd.Da
 def _escape_formulas(table: pd.DataFrame) -> pd.DataFrame:
     """Prefix a quote to text that a spreadsheet would run as a formula. Integers are exempt."""
     text_columns = table.select_dtypes(exclude=["number", "bool"]).astype(object)
-    return table.assign(**text_columns.map(escape_formula))
+    return table.assign(**text_columns.map(format_field))
 
 
 def _read_manifest(output_directory: Path) -> dict[str, str]:

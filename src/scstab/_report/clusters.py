@@ -1,25 +1,20 @@
 """The section of each cluster: its recovery, its cells' destinations, and its claims."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
-from itertools import product
+from itertools import islice
 from typing import Any
 
-from .._core.messages import format_count
-from .._summary.findings import (
-    MERGE_EXPLANATION,
-    count_recovered_controls,
-    is_merged_without_partner,
-)
+from .._analysis.flow import Destinations
+from .._summary.cluster import describe_boundaries, describe_recovery
 from .._summary.result import ResultSummary
-from .._text.columns import Record, format_value
-from .._text.names import format_group, format_outcome, format_share, truncate_text
-from .columns import ColumnSets, select_largest_shares
-from .destinations import Destinations
-from .links import ClusterLinks
-from .tables import build_table, group_records, list_records
+from .._text.columns import Record
+from .._text.names import format_share, truncate_text
+from .columns import ColumnSets
+from .tables import ClusterLinks, build_table, group_records, list_records
 
 MAX_SECTIONS = 120
-_MAX_ANALYSIS_ROWS, _MAX_BOUNDARIES = 25, 8
+_MAX_ANALYSIS_ROWS, _MAX_BOUNDARIES, _MAX_FLOWS, _MIN_FLOW_SHARE = 25, 8, 3, 0.01
 
 
 def build_cluster_sections(
@@ -47,15 +42,16 @@ def build_cluster_sections(
             pair | {"cluster": name, "other": pair["cluster"]} if pair["other"] == name else pair
             for pair in boundaries.get(name, [])
         ]
-        stem = f"{summary.noun}_{links.short_names[name][:20]}"
+        stem = f"{summary.noun} {links.short_names[name]}"
         sections.append(
             {
                 "name": name,
                 "index": index,
                 "row": row,
-                "sentences": [
-                    *_describe_recovery(summary, links, columns, row),
-                    *_describe_context(summary, links, row),
+                "recovery": list(describe_recovery(summary, name, row, links.format_name)),
+                "evidence": [
+                    *describe_boundaries(summary, name, row, links.format_name),
+                    *_describe_samples_and_qc(summary, row),
                 ],
                 "outcomes": build_table(
                     f"{stem}_outcomes", outcomes[name], columns.list_outcome_columns()
@@ -89,65 +85,25 @@ def build_cluster_sections(
 def _list_outcomes(
     summary: ResultSummary, destinations: Mapping[str, Destinations]
 ) -> list[Record]:
-    """Return the rows of ``get.clusters``, with the shares of cells that leave and that arrive."""
-    records = {}
-    for record in list_records(summary.recovery.by_perturbation):
-        record |= {"destinations": {}, "new_cluster_share": 0.0, "sources": {}}
-        records[record["cluster"], record["perturbation"]] = record
-    names = summary.result.labels.names
-    for perturbation, (shares, _) in destinations.items():
-        for source, destination, share in shares.itertuples(index=False):
-            record = records[names[source], perturbation]
-            if destination == len(names):
-                record["new_cluster_share"] = share
-            elif destination != source:
-                record["destinations"][names[destination]] = share
-                records[names[destination], perturbation]["sources"][names[source]] = share
-    for record, key in product(records.values(), ("destinations", "sources")):
-        record[key] = select_largest_shares(record[key])
-    return list(records.values())
+    """Return the rows of ``get.clusters``, with the largest shares that leave and arrive."""
+    records = list_records(summary.recovery.by_perturbation)
+    names = [*summary.result.labels.names, "a new cluster"]
+    lost: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    gained: dict[tuple[str, str], dict[str, float]] = defaultdict(dict)
+    for perturbation, flows in destinations.items():
+        shares = flows.compute_shares().sort_values(ascending=False, kind="stable")
+        for (source, destination), share in shares[shares >= _MIN_FLOW_SHARE].items():
+            if source != destination:
+                lost[names[source], perturbation][names[destination]] = share
+                gained[names[destination], perturbation][names[source]] = share
+    for record in records:
+        key = record["cluster"], record["perturbation"]
+        record["destinations"] = dict(islice(lost[key].items(), _MAX_FLOWS))
+        record["sources"] = dict(islice(gained[key].items(), _MAX_FLOWS))
+    return records
 
 
-def _describe_recovery(
-    summary: ResultSummary, links: ClusterLinks, columns: ColumnSets, row: Record
-) -> Iterator[str]:
-    if not row["n_runs"]:
-        yield "No run includes any of its cells."
-        return
-    control = ""
-    if row["n_controls"]:
-        control = f" (seed control {count_recovered_controls(row)}/{row['n_controls']})"
-    yield f"Recovered in {row['n_recovered']}/{row['n_runs']} runs{control}."
-    if row["failure_mode"]:
-        partner = row["partner"] and links.format_name(row["partner"])
-        failed_runs = format_count(row["n_runs"] - row["n_recovered"], "failed run")
-        yield (
-            f"It {format_outcome(row['failure_mode'], partner)} in {row['n_like_this']} of its "
-            f"{failed_runs}."
-        )
-    if row["jaccard_min"] < 1:
-        yield (
-            f"Its lowest Jaccard index is {format_value(row['jaccard_min'])}, with "
-            f"{columns.format_run(row['worst_run'])}."
-        )
-    for cluster, groupby, group, share in summary.recovery.group_dependences:
-        if cluster == row["cluster"]:
-            yield (
-                f"It is lost without {truncate_text(f'{groupby} {group}')}, which has "
-                f"{format_share(share)} of its cells."
-            )
-
-
-def _describe_context(summary: ResultSummary, links: ClusterLinks, row: Record) -> Iterator[str]:
-    if summary.merging is not None and row["group"]:
-        group = summary.merging.groups.loc[row["group"]]
-        if len(group["clusters"]) > 1:
-            sentence = (
-                f"Suggested merge: {format_group(group['clusters'], links.format_name)}, recovered "
-                f"in {group['n_recovered']}/{group['n_runs']} runs."
-            )
-            differs = is_merged_without_partner(summary, row["cluster"])
-            yield f"{sentence} {MERGE_EXPLANATION}" if differs else sentence
+def _describe_samples_and_qc(summary: ResultSummary, row: Record) -> Iterator[str]:
     if row.get("top_sample"):
         yield (
             f"Largest contribution: {truncate_text(summary.sample)} "
@@ -157,5 +113,3 @@ def _describe_context(summary: ResultSummary, links: ClusterLinks, row: Record) 
     for name in summary.qc_values:
         if (median := row[f"median_{name}"]) is not None:
             yield f"Median {truncate_text(name)}: {median:,.6g}."
-    if row["note"]:
-        yield f"Note: {row['note']}."

@@ -9,7 +9,7 @@ const chart = echarts.init(container);
 const CELLS = [...data.x.keys()];
 const OPACITY_STEPS = 4;
 const MAX_LABEL_CHARACTERS = 250;
-const EXPORT_SIZE = 640;
+const [EXPORT_SIZE, TITLE_HEIGHT] = [640, 50];
 const BACKGROUND = { colour: "#ebebeb", layer: 0 };
 const UNMOVED = { colour: "#b4bcc4", layer: 1, name: "never moves" };
 const CLUSTER_STYLES = [
@@ -38,6 +38,7 @@ const moves = data.moves.map(
 );
 const cellsByCluster = Map.groupBy(CELLS, (cell) => data.cluster[cell]);
 let seriesCells = [];
+let drawnSelection = null;
 
 const getMedian = (values) => values.sort((first, second) => first - second)[values.length >> 1];
 const getPointSize = (cellCount) => Math.min(7, Math.max(2, 200 / Math.sqrt(cellCount)));
@@ -98,7 +99,7 @@ function createLabelSeries(selected) {
   );
   return {
     type: "scatter",
-    silent: true,
+    tooltip: { show: false },
     z: 10,
     symbolSize: 1,
     itemStyle: { color: "transparent", opacity: 1 },
@@ -111,6 +112,7 @@ function createLabelSeries(selected) {
       textBorderWidth: 3,
     },
     data: indices.map((index) => ({
+      cluster: index,
       value: [data.x, data.y].map((axis) =>
         getMedian(cellsByCluster.get(index).map((cell) => axis[cell])),
       ),
@@ -145,18 +147,23 @@ function createLegendItem({ colour, name, index }) {
 }
 
 function describeColours(mode, selected) {
-  if (mode === "label") return `Select a cell to open its ${data.noun}. Scroll to zoom, and drag to pan.`;
   const subject = selected === null ? "that move" : `that leave or join this ${data.noun}`;
-  return (
-    SCORE_DESCRIPTIONS[mode] ??
-    `Cells ${subject} have the colour of their most frequent destination, paler if they seldom go there.`
-  );
+  if (mode in moves) return `Cells ${subject} have the colour of their most frequent destination, paler if they seldom go there.`;
+  return SCORE_DESCRIPTIONS[mode] ?? "";
+}
+
+/** Return a title such as "UMAP, cluster 8, coloured by cell score". */
+function describeView() {
+  const selected = getSelectedCluster();
+  const selection = selected === null ? "" : `, ${data.noun} ${data.clusters[selected].name}`;
+  return `${data.name}${selection}, coloured by ${colourSelect.selectedOptions[0].text}`;
 }
 
 function drawCells() {
   const [mode, selected] = [colourSelect.value, getSelectedCluster()];
   const { groups, legend } = groupCells(mode, selected);
   seriesCells = groups.map(({ cells }) => cells);
+  drawnSelection = selected;
   // A small selected cluster gets larger points than the background.
   const selectedCount = cellsByCluster.get(selected)?.length ?? CELLS.length;
   const series = groups.map((group) =>
@@ -165,6 +172,7 @@ function drawCells() {
   series.push(createLabelSeries(selected));
   chart.setOption({ series }, { replaceMerge: ["series"] });
   document.getElementById("legend").replaceChildren(...legend.map(createLegendItem));
+  document.getElementById("view-title").textContent = describeView();
   document.getElementById("colour-description").textContent = describeColours(mode, selected);
 }
 
@@ -179,20 +187,20 @@ function moveView(factor, shifts = [0, 0]) {
   chart.dispatchAction({ type: "dataZoom", batch });
 }
 
-/** Return the current view, with its legend, as the URL of an SVG image. */
+/** Return the current view, with its title and legend, as the URL of an SVG image. */
 function renderSvg() {
   const { legend } = groupCells(colourSelect.value, getSelectedCluster());
   const [rowCount, columnWidth] = [28, 250];
   const width = EXPORT_SIZE + columnWidth * Math.ceil(legend.length / rowCount);
-  const exported = echarts.init(null, null, { renderer: "svg", ssr: true, width, height: EXPORT_SIZE });
+  const exported = echarts.init(null, null, { renderer: "svg", ssr: true, width, height: EXPORT_SIZE + TITLE_HEIGHT });
   const { xAxis, yAxis, dataZoom, series } = chart.getOption();
   const legendSeries = legend.map(({ name, colour }) => ({ type: "scatter", name, itemStyle: { color: colour, opacity: 1 } }));
   exported.setOption({
     animation: false,
     backgroundColor: "#ffffff",
-    grid: { left: 0, top: 0, width: EXPORT_SIZE, height: EXPORT_SIZE, outerBoundsMode: "none" },
-    title: { text: colourSelect.selectedOptions[0].text, left: EXPORT_SIZE, top: 8, textStyle: { fontSize: 13 } },
-    legend: { orient: "vertical", left: EXPORT_SIZE, top: 34, itemGap: 7, data: legend.map(({ name }) => name) },
+    grid: { left: 0, top: TITLE_HEIGHT, width: EXPORT_SIZE, height: EXPORT_SIZE, outerBoundsMode: "none" },
+    title: { text: document.title, subtext: describeView(), left: 4, top: 4, itemGap: 6, textStyle: { fontSize: 14 } },
+    legend: { orient: "vertical", left: EXPORT_SIZE, top: TITLE_HEIGHT, itemGap: 7, data: legend.map(({ name }) => name) },
     xAxis,
     yAxis,
     dataZoom,
@@ -204,7 +212,7 @@ function renderSvg() {
 }
 
 const axis = { show: false, min: -0.04 * data.gridSize, max: 1.04 * data.gridSize };
-const zoom = { type: "inside", filterMode: "none", minSpan: 1 };
+const zoom = { type: "inside", filterMode: "none", minSpan: 1, preventDefaultMouseMove: false };
 chart.setOption({
   animation: false,
   grid: { left: 0, right: 0, top: 0, bottom: 0, outerBoundsMode: "none" },
@@ -215,12 +223,24 @@ chart.setOption({
 });
 drawCells();
 
-chart.on("click", ({ seriesIndex, dataIndex }) => {
-  const index = data.cluster[seriesCells[seriesIndex][dataIndex]];
+chart.on("click", ({ seriesIndex, dataIndex, data: label }) => {
+  const cells = seriesCells[seriesIndex];
+  const index = cells ? data.cluster[cells[dataIndex]] : label.cluster;
   if (hasSection(index)) location.hash = `cluster-${index}`;
 });
 new ResizeObserver(() => chart.resize()).observe(container);
-addEventListener("hashchange", drawCells);
+addEventListener("hashchange", () => {
+  if (getSelectedCluster() === drawnSelection) return;
+  colourSelect.value = "label";
+  moveView(Infinity);
+  drawCells();
+});
+// ECharts cancels every wheel event that reaches it. A pinch on a trackpad also sets ctrlKey.
+container.addEventListener(
+  "wheel",
+  (event) => event.ctrlKey || event.metaKey || event.stopPropagation(),
+  { capture: true, passive: true },
+);
 colourSelect.addEventListener("change", drawCells);
 container.addEventListener("keydown", (event) => {
   const shifts = { ArrowLeft: [-0.2, 0], ArrowRight: [0.2, 0], ArrowDown: [0, -0.2], ArrowUp: [0, 0.2] };
@@ -231,7 +251,7 @@ container.addEventListener("keydown", (event) => {
 });
 document.getElementById("explorer").addEventListener("click", ({ target: { dataset } }) => {
   if (dataset.zoom) moveView(Number(dataset.zoom));
-  else if (dataset.export) saveSvg("embedding", renderSvg(), dataset.export);
+  else if (dataset.export) saveSvg(describeView(), renderSvg(), dataset.export);
   else if (dataset.moves) {
     colourSelect.value = dataset.moves;
     drawCells();

@@ -5,11 +5,11 @@ from typing import Any
 
 import numpy as np
 
+from .._analysis.flow import Destinations
 from .._summary.result import ResultSummary
-from ..pl._data import Embedding
+from ..pl._data import PlotCoordinates
 from ..pl._style import SCORE_COLORMAP
-from .destinations import Destinations
-from .links import ClusterLinks
+from .tables import ClusterLinks
 
 MAX_DRAWN_CELLS = 30_000
 _MAX_CELLS_OVER_PERTURBATIONS = 180_000
@@ -17,7 +17,7 @@ _MAX_CELLS_OVER_PERTURBATIONS = 180_000
 _MIN_CELLS_PER_CLUSTER, _GRID_SIZE, _SCORE_STEPS = 200, 9_999, 10
 
 
-def sample_cells(summary: ResultSummary, embedding: Embedding | None) -> np.ndarray:
+def sample_cells(summary: ResultSummary, embedding: PlotCoordinates | None) -> np.ndarray:
     """Return the indices of the cells to draw: a random sample that favours small clusters."""
     if embedding is None:
         return np.array([], int)
@@ -35,7 +35,7 @@ def sample_cells(summary: ResultSummary, embedding: Embedding | None) -> np.ndar
 
 def build_embedding_data(
     summary: ResultSummary,
-    embedding: Embedding,
+    embedding: PlotCoordinates,
     cells: np.ndarray,
     destinations: Mapping[str, Destinations],
     links: ClusterLinks,
@@ -65,7 +65,7 @@ def build_embedding_data(
         "confidence": _to_percentages(summary.assignments["confidence"].to_numpy()[cells]),
         "moves": [
             moved.assign(destination=indices[moved["destination"]]).to_dict("list")
-            for _, moved in destinations.values()
+            for moved in map(Destinations.find_moved_cells, destinations.values())
         ],
     }
 

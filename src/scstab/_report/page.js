@@ -1,29 +1,38 @@
-// Sorting, copying and the export of static figures. embedding.js also calls saveFile and saveSvg.
+// Sorting, copying and saving. embedding.js also calls saveSvg.
 "use strict";
 
 const PNG_SCALE = 3;
 const collator = new Intl.Collator("en", { numeric: true });
 
-function saveFile(fileName, url) {
-  Object.assign(document.createElement("a"), { download: fileName, href: url }).click();
+/** Download `url` under a name that starts with the page's subject, such as "leiden". */
+function saveFile(name, extension, url) {
+  const stem = `${document.body.dataset.subject} ${name}`.trim().replace(/[^\p{L}\p{N}+-]+/gu, "_");
+  Object.assign(document.createElement("a"), { download: `${stem}.${extension}`, href: url }).click();
 }
 
-/** Save the SVG image at `url` as `name`.svg, or rasterise it to `name`.png. */
+/** Save the rows in their order on screen. Excel reads UTF-8 only after a byte order mark. */
+function saveTable(container) {
+  const lines = [...container.querySelectorAll("tr")].map((row) => `${row.dataset.csv}\r\n`);
+  const blob = new Blob(["\ufeff", ...lines], { type: "text/csv" });
+  saveFile(container.dataset.table, "csv", URL.createObjectURL(blob));
+}
+
+/** Save the SVG image at `url` as it is, or rasterised if `format` is "png". */
 async function saveSvg(name, url, format) {
-  if (format === "svg") return saveFile(`${name}.svg`, url);
+  if (format === "svg") return saveFile(name, format, url);
   const image = Object.assign(new Image(), { src: url });
   await image.decode();
   const canvas = document.createElement("canvas");
   canvas.width = PNG_SCALE * image.naturalWidth;
   canvas.height = PNG_SCALE * image.naturalHeight;
   canvas.getContext("2d").drawImage(image, 0, 0, canvas.width, canvas.height);
-  canvas.toBlob((blob) => saveFile(`${name}.png`, URL.createObjectURL(blob)));
+  canvas.toBlob((blob) => saveFile(name, format, URL.createObjectURL(blob)));
 }
 
-/** Return the value of a cell such as "1,200", "-∞", "40%" or "25/33". */
+/** Return the value of a cell such as "1,200", "-∞", "40%" or "25 of 33". */
 function parseNumber(text) {
   const plainText = text.replaceAll(",", "").replace("∞", "Infinity");
-  const [numerator, denominator = 1] = plainText.split("/").map(parseFloat);
+  const [numerator, denominator = 1] = plainText.split(/\/| of /).map(parseFloat);
   return numerator / denominator;
 }
 
@@ -58,6 +67,7 @@ async function copyMethods() {
 document.addEventListener("click", ({ target }) => {
   if (target.closest("th")) sortTable(target.closest("th"));
   else if (target.id === "copy-methods") copyMethods();
+  else if (target.matches(".save-table")) saveTable(target.closest(".table"));
   else if (target.matches(".static [data-export]")) {
     const figure = target.closest("figure");
     saveSvg(figure.dataset.name, figure.querySelector("img").src, target.dataset.export);

@@ -12,7 +12,6 @@ from anndata import AnnData
 
 from .._search.opening import open_grid_searches, open_sweeps
 from .._summary.result import ResultSummary
-from .links import ClusterLinks, render_links
 from .sections import (
     Section,
     build_grid_search_section,
@@ -20,6 +19,7 @@ from .sections import (
     build_stability_section,
     build_sweep_section,
 )
+from .tables import ClusterLinks, render_links
 
 MAX_PAGE_BYTES = 5_000_000
 _MIN_SECTIONS = 10

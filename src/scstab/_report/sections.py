@@ -1,5 +1,6 @@
 """The values that the template receives for each section of the page."""
 
+import base64
 from collections.abc import Callable
 from functools import partial
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 from anndata import AnnData
 
 from .._analyses.interface import Analysis, TableView, draw_analysis, has_figure
+from .._analysis.flow import Destinations
 from .._analysis.run_tables import build_recipe_table
 from .._core.messages import format_count, join_words
 from .._core.states import ResultType
@@ -19,16 +21,14 @@ from .._summary.result import ResultSummary
 from .._summary.snc import build_snc_table, open_snc
 from ..pl._agreement import draw_agreement
 from ..pl._data import find_embedding, read_cluster_colours
+from ..pl._embedding import draw_snc
 from ..pl._export import render_svg
 from ..pl._grid_search import draw_grid_search
-from ..pl._snc import draw_snc
 from ..pl._sweep import draw_sweep
 from .clusters import build_cluster_sections
 from .columns import ColumnSets
-from .destinations import find_destinations
 from .embedding import build_embedding_data, sample_cells
-from .links import ClusterLinks
-from .tables import build_full_table, build_table, encode_data_url, list_records
+from .tables import ClusterLinks, build_full_table, build_table, list_records
 
 type Section = dict[str, Any]
 
@@ -40,7 +40,7 @@ def build_stability_section(
     embedding = find_embedding(summary.adata, basis)
     drawn_cells = sample_cells(summary, embedding)
     destinations = {
-        name: find_destinations(result, result.list_runs(name), drawn_cells)
+        name: Destinations(result, result.list_runs(name), drawn_cells)
         for name in result.perturbations
     }
     colours = read_cluster_colours(summary.adata, result)
@@ -55,7 +55,7 @@ def build_stability_section(
         "clusters": build_cluster_sections(summary, links, columns, destinations, analyses),
         "embedding": embedding
         and build_embedding_data(summary, embedding, drawn_cells, destinations, links, colours),
-        "perturbation_names": list(map(columns.format_perturbation, result.perturbations)),
+        "perturbation_names": list(map(columns.format_change, result.perturbations)),
         "merging": _build_merging_section(summary, columns),
         "analyses": analyses,
         "agreement_figure": _render_figure(draw_agreement, [result]),
@@ -152,4 +152,5 @@ def build_snc_sections(adata: AnnData) -> list[Section]:
 
 
 def _render_figure(draw: Callable[..., Any], *arguments: Any) -> str:
-    return encode_data_url("image/svg+xml", render_svg(partial(draw, *arguments)).encode())
+    svg = render_svg(partial(draw, *arguments))
+    return f"data:image/svg+xml;base64,{base64.b64encode(svg.encode()).decode()}"

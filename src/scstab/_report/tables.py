@@ -1,29 +1,35 @@
-"""Tables as the page shows them, each with the CSV file of its unrounded values."""
+"""The page's tables with their unrounded values, and links to clusters in cells and sentences."""
 
-import base64
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import pandas as pd
+from markupsafe import Markup, escape
 
-from .._core.names import slugify
 from .._text.columns import Column, Record, format_value
-from .._text.csv import format_csv_rows
+from .._text.csv import format_csv_line
+from .._text.names import abbreviate_names, truncate_text
 
 MAX_ROWS = 1_000
 _HEADINGS = {"use_rep": "Representation", "n_neighbors": "Neighbours", "present": "Current setting"}
 _HEADING_WORDS = {"n": "number of", "ari": "ARI", "ami": "AMI", "ecs": "ECS", "rand": "Rand"}
 _HEADING_WORDS |= {"jaccard": "Jaccard", "pcs": "PCs"}
+# Unicode reserves these noncharacters for internal use. They survive HTML escaping.
+_START, _SEPARATOR, _END = "\ufdd0", "\ufdd1", "\ufdd2"
+_MENTION = re.compile(f"{_START}([0-9]+){_SEPARATOR}(.*?){_END}")
 
 
 class Table(NamedTuple):
     name: str
-    """The stem of the CSV file's name."""
+    """The end of the CSV file's stem."""
     headings: list[str]
-    is_numeric: list[bool]
+    classes: list[str | None]
+    """The CSS class of each column."""
     rows: list[tuple[str, ...]]
     omitted_row_count: int
-    csv_url: str
+    csv_lines: list[str]
+    """The header, then one line for each row, which the page saves in the order on screen."""
 
 
 def list_records(table: pd.DataFrame) -> list[Record]:
@@ -50,15 +56,13 @@ def build_table(
     shown = records[:max_rows]
     cells = {column: [column.format_record(record) for record in shown] for column in columns}
     columns = [column for column in columns if any(cells[column])]
-    csv_text = format_csv_rows([shown[0].keys(), *(record.values() for record in shown)])
     return Table(
-        slugify(name),
+        name,
         [column.heading for column in columns],
-        [_is_numeric(column, shown) for column in columns],
+        [_select_class(column, shown) for column in columns],
         list(zip(*(cells[column] for column in columns), strict=True)),
         len(records) - len(shown),
-        # Excel reads UTF-8 only after a byte order mark.
-        encode_data_url("text/csv", csv_text.encode("utf-8-sig")),
+        list(map(format_csv_line, [shown[0].keys(), *(record.values() for record in shown)])),
     )
 
 
@@ -72,13 +76,11 @@ def build_full_table(name: str, table: pd.DataFrame) -> Table | None:
     return build_table(name, records, columns)
 
 
-def encode_data_url(media_type: str, content: bytes) -> str:
-    return f"data:{media_type};base64,{base64.b64encode(content).decode()}"
-
-
-def _is_numeric(column: Column, records: Sequence[Record]) -> bool:
-    key = column.keys.split()[0]
-    return any(type(record.get(key)) in (int, float) for record in records)
+def _select_class(column: Column, records: Sequence[Record]) -> str | None:
+    key, *other_keys = column.keys.split()
+    if any(type(record.get(key)) in (int, float) for record in records):
+        return "number"
+    return "sentence" if other_keys else None
 
 
 def _format_heading(key: str) -> str:
@@ -86,3 +88,31 @@ def _format_heading(key: str) -> str:
         return _HEADINGS[key]
     heading = " ".join(_HEADING_WORDS.get(word, word) for word in key.split("_"))
     return heading[0].upper() + heading[1:]
+
+
+class ClusterLinks:
+    """Marks the names of clusters in plain text, for ``render_links``."""
+
+    def __init__(self, names: Sequence[str]) -> None:
+        self.short_names = abbreviate_names(names)
+        self.indices = {name: index for index, name in enumerate(names)}
+
+    def format_name(self, name: str) -> str:
+        """Return the short name of a cluster, marked so that ``render_links`` finds it."""
+        if name not in self.indices:
+            return truncate_text(name)
+        return f"{_START}{self.indices[name]}{_SEPARATOR}{self.short_names[name]}{_END}"
+
+
+def render_links(text: str, names_by_index: Mapping[int, str]) -> Markup:
+    """Escape ``text``, and link each marked name whose index is in ``names_by_index``."""
+
+    def render_link(mention: re.Match[str]) -> str:
+        index, short_name = mention.groups()
+        if int(index) not in names_by_index:
+            return short_name
+        name = str(escape(names_by_index[int(index)]))
+        title = "" if name == short_name else f' title="{name}"'
+        return f'<a href="#cluster-{index}"{title}>{short_name}</a>'
+
+    return Markup(_MENTION.sub(render_link, str(escape(text))))

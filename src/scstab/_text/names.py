@@ -23,6 +23,14 @@ _PERTURBATION_NAMES = {
     "thin_counts": "sequencing depth",
     "custom": "compared partitions",
 }
+_CHANGES = {
+    "resolution": "another resolution",
+    "representation": "another representation",
+    "n_neighbors": "another number of neighbours",
+    "seed": "another seed",
+    "integration_seed": "another seed for Harmony",
+    "thin_counts": "lower sequencing depth",
+}
 _RUN_TEMPLATES = {
     "use_rep": "representation {}",
     "metric": "{} distance",
@@ -45,6 +53,25 @@ def format_perturbation(result: Result, name: str) -> str:
         if name == f"leave_out_{slugify(groupby)}":
             return f"leaving out one {groupby}"
     return _PERTURBATION_NAMES.get(name, name)
+
+
+def format_change(result: Result, perturbation: str) -> str:
+    """Return the phrase that completes "runs with" for ``perturbation``, such as "fewer PCs"."""
+    runs, recipe = result.runs.loc[result.list_runs(perturbation)], result.recipe
+    if result.perturbation_info[perturbation].kind == PerturbationKind.LEAVE_OUT:
+        return f"one {truncate_text(runs['parameter'].iloc[0])} left out"
+    if recipe and recipe.n_pcs and (runs["parameter"] == "n_pcs").all():
+        noun = "PCs" if "pca" in str(recipe.use_rep).lower() else "dimensions"
+        is_fewer = runs["value"].astype(int) < recipe.n_pcs
+        amount = "fewer" if is_fewer.all() else "fewer or more" if is_fewer.any() else "more"
+        return f"{amount} {noun}"
+    return _CHANGES.get(perturbation) or truncate_text(format_perturbation(result, perturbation))
+
+
+def format_recovery(recovered_count: int, run_count: int, change: str = "") -> str:
+    """Return "recovered in 0 of 2 runs", followed by the ``change`` of those runs if given."""
+    text = f"recovered in {recovered_count} of {format_count(run_count, 'run')}"
+    return f"{text} with {change}" if change else text
 
 
 def format_run(result: Result, run: str) -> str:

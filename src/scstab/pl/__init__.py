@@ -12,7 +12,7 @@ from ._agreement import agreement
 from ._cluster import cluster
 from ._clusters import clusters
 from ._composition import composition
-from ._embedding import embedding
+from ._embedding import embedding, snc
 from ._flow import flow
 from ._grid_search import grid_search
 from ._markers import markers
@@ -20,7 +20,6 @@ from ._matrices import between_runs, pairs
 from ._merged import merged
 from ._overview import overview
 from ._scores import scores
-from ._snc import snc
 from ._sweep import sweep
 
 __all__ = [

@@ -1,6 +1,7 @@
 """The recovery of each cluster under each perturbation."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 import numpy as np
 from anndata import AnnData
@@ -16,11 +17,11 @@ from .._summary.opening import open_result
 from .._text.names import format_outcome
 from . import _style
 from ._data import Colours, RunSet, list_run_sets, read_cluster_colours
-from ._labels import format_reference, list_caveats, measure_width, truncate_names, truncate_text
+from ._labels import format_headline, list_caveats, measure_width, truncate_names, truncate_text
 from ._layout import Colorbar, Panel, PlotResult, draw_figure, get_figure, show_or_return
 from ._style import BLACK, GREY, LITERAL_TEXT, PAGE_WIDTH, RED, SCORE_COLORMAP, SMALL, Kwargs
 
-_MAX_CLUSTERS, _MAX_CELL_WIDTH, _COMPACT_CELL_WIDTH = 80, 0.42, 0.35
+_MAX_CLUSTERS, _MAX_CELL_WIDTH, _COMPACT_CELL_WIDTH, _GAP = 80, 0.42, 0.35, 0.15
 
 
 @accept_accessors
@@ -49,6 +50,7 @@ def clusters(
     names = list_worst_clusters(recovery, _MAX_CLUSTERS)
     row_height = float(np.clip(8 / len(names), 0.11, 0.15))
     panel = RecoveryChart(recovery, colours, names).create_panel(row_height)
+    panel = replace(panel, title=f"{format_headline(recovery)}\n{panel.title}")
     return show_or_return(draw_figure([[panel]], list_caveats(result), ax), show, ax)
 
 
@@ -62,7 +64,7 @@ def list_worst_clusters(recovery: Recovery, max_count: int) -> list[str]:
 class RecoveryChart:
     """A heatmap and a strip plot in one axes, whose x coordinates are inches.
 
-    ``numbers`` replace the cluster names on an embedding. ``groups`` has the letters of a column.
+    ``numbers`` replace the cluster names on an embedding.
     """
 
     def __init__(
@@ -71,10 +73,9 @@ class RecoveryChart:
         colours: Colours,
         names: list[str],
         numbers: Mapping[str, str] | None = None,
-        groups: Mapping[str, str] | None = None,
     ) -> None:
         self.recovery, self.colours, self.names = recovery, colours, names
-        self.groups, self.table = groups or {}, recovery.pooled.loc[names]
+        self.table = recovery.pooled.loc[names]
         self.indices, result = recovery.clusters.get_indexer(names), recovery.result
         self.run_sets = [RunSet("total", result.counted_runs), *list_run_sets(result)]
         causes = recovery.by_perturbation["cause"].unstack("perturbation")
@@ -87,19 +88,18 @@ class RecoveryChart:
                 f"{numbers[name]}  {text}" if numbers else text for name, text in texts.items()
             ]
             self.notes, self.strip_width = self._format_notes(compact), 0.65 if compact else 0.95
-            self.extra_width = 0.15 + self.strip_width + (0.4 if groups else 0)
             text_width = 1.12 * measure_width("\n".join(self.labels)) + self.size_width + 0.3
             text_width += max(measure_width(note, SMALL) for note, _ in self.notes)
-            cell_width = (PAGE_WIDTH - text_width - self.extra_width) / len(self.run_sets)
+            cell_width = (PAGE_WIDTH - text_width - self.strip_width - _GAP) / len(self.run_sets)
             self.cell_width = float(np.clip(cell_width, 0.05, _MAX_CELL_WIDTH))
             if cell_width >= _COMPACT_CELL_WIDTH:
                 break
         self.heatmap_width = self.cell_width * len(self.run_sets)
+        self.width = self.heatmap_width + _GAP + self.strip_width
 
     def create_panel(self, row_height: float) -> Panel:
         recovery, thresholds = self.recovery, self.recovery.thresholds
-        noun = recovery.result.noun
-        title = f"Runs that recover each {noun} of {format_reference(recovery.result)}"
+        title = f"Runs that recover each {recovery.result.noun}, out of all runs"
         if len(self.names) < len(recovery.clusters):
             title += f": the worst {len(self.names)} of {len(recovery.clusters):,}"
         caption = (
@@ -112,8 +112,8 @@ class RecoveryChart:
             caption += (
                 " Depends on a sample: comes mostly from it, and is not recovered without it."
             )
-        width, height = self.heatmap_width + self.extra_width, row_height * len(self.names)
-        return Panel(title, width, height, self._draw, (), caption, Colorbar("recovery rate"))
+        height = row_height * len(self.names)
+        return Panel(title, self.width, height, self._draw, (), caption, Colorbar("recovery rate"))
 
     def _format_notes(self, compact: bool) -> list[tuple[str, str]]:
         """Return the text and the colour of the note beside each row."""
@@ -122,7 +122,7 @@ class RecoveryChart:
         for name, row in self.table[self.table["failure_mode"].notna()].iterrows():
             text = format_outcome(row["failure_mode"], partners[row["partner"]])
             run_count = format_count(row["n_like_this"], "run")
-            notes[str(name)] = (text if compact else f"{text} ({run_count})", BLACK)
+            notes[str(name)] = (text if compact else f"{text} in {run_count}", BLACK)
         for name, groupby, group, _ in reversed(self.recovery.group_dependences):
             notes[name] = (f"depends on {truncate_text(f'{groupby} {group}', 26)}", RED)
         return [notes[name] for name in self.names]
@@ -132,15 +132,11 @@ class RecoveryChart:
         self._draw_heatmap(ax)
         self._draw_strip(ax, self.heatmap_width + 0.12)
         self._draw_names(ax)
-        width = self.heatmap_width + self.extra_width
-        if self.groups:
-            style: Kwargs = {"ha": "center", "fontsize": SMALL}
-            ax.text(width - 0.2, -0.6, "group", va="bottom", style="italic", color=GREY, **style)
-            for row, name in enumerate(self.names):
-                _style.add_cell_text(ax, width - 0.2, row, self.groups.get(name, ""), "white")
+        if any(note for note, _ in self.notes):
+            _style.add_note_header(ax, "most frequent failure")
         for row, (note, colour) in enumerate(self.notes):
             _style.add_row_note(ax, row, note, colour)
-        ax.set(xlim=(0, width), ylim=(len(self.names) - 0.5, -0.5))
+        ax.set(xlim=(0, self.width), ylim=(len(self.names) - 0.5, -0.5))
 
     def _draw_heatmap(self, ax: Axes) -> None:
         recovery, run_lists = self.recovery, [run_set.runs for run_set in self.run_sets]

@@ -29,7 +29,7 @@ type Colours = Mapping[str, Any]
 _AXIS_NAMES = {"umap": "UMAP", "tsne": "t-SNE", "pca": "PC"}
 
 
-class Embedding(NamedTuple):
+class PlotCoordinates(NamedTuple):
     """Two coordinates per cell, with the marker sizes if the user passed any."""
 
     coordinates: np.ndarray
@@ -49,12 +49,14 @@ def _find_default_basis(adata: AnnData) -> str | None:
     return candidates[0] if candidates else None
 
 
-def find_embedding(adata: AnnData, basis: str | None) -> Embedding | None:
+def find_embedding(adata: AnnData, basis: str | None) -> PlotCoordinates | None:
     """Like ``read_embedding``, but return ``None`` without ``basis`` and without coordinates."""
     return read_embedding(adata, basis) if basis or _find_default_basis(adata) else None
 
 
-def read_embedding(adata: AnnData, basis: str | None, size: ArrayLike | None = None) -> Embedding:
+def read_embedding(
+    adata: AnnData, basis: str | None, size: ArrayLike | None = None
+) -> PlotCoordinates:
     key = find_embedding_key(adata, basis or _find_default_basis(adata) or "umap")
     coordinates = load_dense(adata.obsm[key])[:, :2].astype(float)
     if coordinates.shape[1] < 2:
@@ -65,7 +67,7 @@ def read_embedding(adata: AnnData, basis: str | None, size: ArrayLike | None = N
         raise ValueError(f"obsm[{key!r}] has no finite coordinates. Pass another basis=.")
     name = key.removeprefix("X_")
     sizes = None if size is None else _validate_sizes(np.asarray(size), adata.n_obs)
-    return Embedding(coordinates, _AXIS_NAMES.get(name, name), sizes)
+    return PlotCoordinates(coordinates, _AXIS_NAMES.get(name, name), sizes)
 
 
 def _validate_sizes(sizes: np.ndarray, cell_count: int) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Panels that draw the cells on an embedding."""
+"""Panels that draw the cells and their labels on an embedding. Lengths are in inches."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,17 +8,25 @@ import pandas as pd
 from matplotlib.axes import Axes
 from matplotlib.colors import to_rgba_array
 from matplotlib.lines import Line2D
+from scipy.ndimage import maximum_filter, uniform_filter
+from scipy.spatial.distance import cdist
 
 from .._core.messages import format_count
-from ._data import Colours, Embedding
-from ._label_placement import MAX_SHORT_LENGTH, PlacedLabel, draw_label, measure_label, place_labels
-from ._labels import truncate_names, truncate_text
+from ._data import Colours, PlotCoordinates
+from ._labels import measure_width, truncate_names, truncate_text
 from ._layout import Colorbar, Panel, get_axes_size
-from ._style import GREY, LIGHT_GREY, LITERAL_TEXT, SMALL, create_handle, style_axes
+from ._style import BLACK, GREY, LIGHT_GREY, LITERAL_TEXT, SMALL, Kwargs, create_handle, style_axes
 
 _DEFAULT_SIDE, _MAX_LABELS, _MAX_LABEL_AREA_FRACTION = 3.15, 100, 0.12
 _DOWNSAMPLING_BINS = 160
 BACKGROUND_COLOUR = "#e6e6e6"
+_MAX_SHORT_LENGTH = 5
+"""A label of more characters never covers a cell."""
+_GRID_STEP, _LABEL_HEIGHT, _PAD = 0.025, 0.115, 0.04
+_FREE_OCCLUSION = 0.3
+"""The fraction of its cluster that a short label may cover at no cost."""
+_OCCLUSION_COST = 2.0
+"""The displacement that costs as much as covering one whole cluster."""
 
 
 class ClusterLabels(NamedTuple):
@@ -48,7 +56,7 @@ def get_side(ax: Axes | None) -> float:
 class EmbeddingView:
     """A square view of ``side`` inches whose limits fit the cells in ``scored_mask``."""
 
-    def __init__(self, embedding: Embedding, scored_mask: np.ndarray, side: float) -> None:
+    def __init__(self, embedding: PlotCoordinates, scored_mask: np.ndarray, side: float) -> None:
         self.embedding, self.side = embedding, side
         finite = np.isfinite(embedding.coordinates).all(axis=1)
         scored = embedding.coordinates[
@@ -71,19 +79,19 @@ class EmbeddingView:
         if len(names) > _MAX_LABELS:
             return ClusterLabels(clusters, {})
         labels = ClusterLabels(clusters, truncate_names(names, 0.55 * self.side))
-        if all(len(name) <= MAX_SHORT_LENGTH for name in names):
+        if all(len(name) <= _MAX_SHORT_LENGTH for name in names):
             return labels
-        area = sum(measure_label(text).prod() for text in labels.texts.values())
+        area = sum(_measure_label(text).prod() for text in labels.texts.values())
         area_fits, size = area <= _MAX_LABEL_AREA_FRACTION * self.side**2, np.full(2, self.side)
         if area_fits and len(self._place_labels(labels, size)) == len(names):
             return labels
         numbers = {name: str(number) for number, name in enumerate(names, start=1)}
         return ClusterLabels(clusters, numbers, numbered=True)
 
-    def _place_labels(self, labels: ClusterLabels, size: np.ndarray) -> list[PlacedLabel]:
+    def _place_labels(self, labels: ClusterLabels, size: np.ndarray) -> list[_PlacedLabel]:
         names = enumerate(labels.clusters.categories)
         texts = {code: labels.texts[name] for code, name in names if name in labels.texts}
-        return place_labels(self.positions, labels.clusters.codes.astype(int), texts, size)
+        return _place_labels_on_grid(self.positions, labels.clusters.codes.astype(int), texts, size)
 
     def downsample_cells(self, cells: np.ndarray) -> np.ndarray:
         """Return one of the indices ``cells`` per grid bin, which suffices for a single colour."""
@@ -107,7 +115,7 @@ class EmbeddingView:
         ax.set(xticks=[], yticks=[], xlim=xlim, ylim=ylim)
         if labels and labels.texts:
             for label in self._place_labels(labels, get_axes_size(ax)):
-                draw_label(ax, label)
+                _draw_label(ax, label)
 
     def _format_caption(self, unscored_mask: np.ndarray, treatment: str) -> str:
         counts = {
@@ -146,3 +154,76 @@ class EmbeddingView:
 
         caption = self._format_caption(np.isnan(scores), "not drawn")
         return Panel(title, self.side, self.side, draw, (), caption, colorbar, square=True)
+
+
+class _PlacedLabel(NamedTuple):
+    """A label and its leader line from ``edge`` to the cell at ``anchor``, in axes coordinates."""
+
+    text: str
+    centre: np.ndarray
+    edge: np.ndarray
+    anchor: np.ndarray
+
+
+def _measure_label(text: str) -> np.ndarray:
+    return np.array([measure_width(text, SMALL) + _PAD, _LABEL_HEIGHT])
+
+
+def _place_labels_on_grid(
+    positions: np.ndarray, codes: np.ndarray, texts: Mapping[int, str], size: np.ndarray
+) -> list[_PlacedLabel]:
+    """Place ``texts`` (by cluster code) greedily on a grid, smallest cluster first.
+
+    ``positions`` are in the coordinates of an axes of this ``size``. Each label minimises its
+    distance from the cluster plus the cost of the cells it covers, weighted by 1 / cluster size.
+    Labels do not overlap, and one without a free position is omitted.
+    """
+    visible = ((positions >= 0) & (positions <= 1)).all(axis=1)
+    positions, codes = positions[visible] * size, codes[visible]
+    edges = [np.arange(0, length + _GRID_STEP, _GRID_STEP) for length in size]
+    centres = np.meshgrid(*(edge[:-1] + _GRID_STEP / 2 for edge in edges), indexing="ij")
+    grid = np.stack(centres, axis=-1)
+    counts = np.bincount(codes + 1, minlength=max(texts, default=0) + 2)
+    weights = np.histogramdd(positions, edges, weights=1 / counts[codes + 1])[0]
+    occupied, labels = np.zeros(weights.shape, bool), []
+    for code in sorted(
+        (code for code in texts if counts[code + 1]), key=lambda code: counts[code + 1]
+    ):
+        members, radius = positions[codes == code], _measure_label(texts[code]) / 2
+        window = np.ceil(2 * radius / _GRID_STEP).astype(int) | 1
+        free = ((grid >= radius) & (grid <= size - radius)).all(axis=-1)
+        free &= ~maximum_filter(occupied, window)
+        if len(texts[code]) > _MAX_SHORT_LENGTH:
+            free &= ~maximum_filter(weights > 0, window + 2)
+        if not free.any():
+            continue
+        covered_members, covered_total = (
+            uniform_filter(density, window, mode="constant")[free] * window.prod()
+            for density in (np.histogramdd(members, edges)[0] / len(members), weights)
+        )
+        occlusion = covered_total - np.minimum(covered_members, _FREE_OCCLUSION)
+        anchor, candidates = _find_medoid(members), grid[free]
+        offset = abs(candidates - anchor)
+        leader_length = np.linalg.norm((offset - radius).clip(0), axis=-1)
+        distance = leader_length + 0.1 * (leader_length > 0) + 0.5 * np.linalg.norm(offset, axis=-1)
+        centre = candidates[np.argmin(_OCCLUSION_COST * occlusion + distance)]
+        occupied |= (abs(grid - centre) <= radius + np.array([_PAD, 0])).all(axis=-1)
+        edge = anchor.clip(centre - radius, centre + radius)
+        labels.append(_PlacedLabel(texts[code], centre / size, edge / size, anchor / size))
+    return labels
+
+
+def _find_medoid(positions: np.ndarray) -> np.ndarray:
+    """Return a cell in a dense region. The centroid may be empty or inside another cluster."""
+    sample = positions[:: max(1, len(positions) // 200)]
+    return sample[np.sqrt(cdist(sample, sample)).sum(axis=1).argmin()]
+
+
+def _draw_label(ax: Axes, label: _PlacedLabel) -> None:
+    style: Kwargs = {"color": BLACK, "transform": ax.transAxes, "in_layout": False}
+    if (label.edge != label.anchor).any():
+        x, y = np.transpose([label.edge, label.anchor])
+        ax.plot(x, y, linewidth=0.4, marker="o", markevery=[1], ms=1.3, mew=0, **style)
+    box = {"boxstyle": "round,pad=0.13", "fc": "white", "ec": "none", "alpha": 0.88}
+    style |= {"fontsize": SMALL, "ha": "center", "va": "center", "bbox": box, **LITERAL_TEXT}
+    ax.text(label.centre[0], label.centre[1], label.text, **style)

@@ -8,9 +8,12 @@ from functools import cache
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
+from .._analysis.recovery import Recovery
 from .._analysis.result import Result
+from .._core.messages import format_count
 from .._core.staleness import Staleness
 from .._core.states import Reproduction
+from .._text.names import truncate_text
 from ._style import NORMAL
 
 SCORE_LABELS = {"rand": "cell stability (Rand)", "ecs": "element-centric similarity"}
@@ -59,14 +62,6 @@ def wrap_text(text: str, width: float, size: float = NORMAL) -> str:
     return "\n".join(lines)
 
 
-def truncate_text(name: object, max_length: int = 36) -> str:
-    """Elide the middle of ``name``, because long names usually differ at their ends."""
-    text, tail_length = " ".join(str(name).split()), max_length // 3
-    if len(text) <= max_length:
-        return text
-    return f"{text[: max_length - tail_length - 1]}…{text[-tail_length:]}"
-
-
 def truncate_to_width(name: str, max_width: float, size: float = NORMAL) -> str:
     """Truncate ``name`` to ``max_width``, but to no fewer than six characters."""
     text = truncate_text(name, 60)
@@ -96,6 +91,17 @@ def format_reference(result: Result) -> str:
     """Return the name of the reference, followed by that of the annotation if there is one."""
     name = truncate_text(result.reference_name, 24)
     return f"{name} by {truncate_text(result.annotation, 24)}" if result.annotation else name
+
+
+def format_headline(recovery: Recovery) -> str:
+    """Return the title that says how many clusters are not reproducible."""
+    result, failing_count = recovery.result, (~recovery.pooled["reproducible"]).sum()
+    subject = f"{format_count(len(recovery.clusters), result.noun)} of {format_reference(result)}"
+    if failing_count:
+        opening = f"{failing_count:,} of {subject} {'is' if failing_count == 1 else 'are'} not"
+    else:
+        opening = f"The {subject} is" if len(recovery.clusters) == 1 else f"All {subject} are"
+    return f"{opening} reproducible {result.scope}".strip()
 
 
 def list_caveats(result: Result, staleness: Staleness | None = None) -> list[str]:

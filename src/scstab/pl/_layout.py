@@ -1,7 +1,7 @@
 """Build a figure from panels. Lengths are in inches.
 
-Matplotlib's layout engines can neither size a figure to its content nor wrap text. One measurement
-of each panel's decorations does both, and also gives the positions of the axes.
+Matplotlib's constrained layout can neither size a figure to its content nor wrap text, and it
+measures every panel twice. One measurement does both, and also gives the positions of the axes.
 """
 
 import warnings
@@ -40,8 +40,8 @@ type PlotResult = Axes | list[Axes] | None
 use_pyplot = ContextVar("use_pyplot", default=True)
 """If false, figures are not registered with pyplot and need no display."""
 
-_PAD, _LETTER_WIDTH, _COLORBAR_WIDTH = 0.07, 0.17, 1.1
-_FOOTER_STYLE: Kwargs = {"fontsize": SMALL, "va": "top", **LITERAL_TEXT}
+_PAD, _GAP, _LETTER_WIDTH, _COLORBAR_WIDTH = 0.07, 0.06, 0.17, 1.1
+_TEXT_STYLE: Kwargs = {"va": "top", **LITERAL_TEXT}
 _LEGEND_STYLE: Kwargs = {
     "loc": "upper left",
     "frameon": False,
@@ -153,17 +153,13 @@ def draw_figure(
         grids = [_Grid(figure, block) for block in blocks]
         width = PAGE_WIDTH if page else float(np.clip(grids[0].width, COLUMN_WIDTH, PAGE_WIDTH))
         letters = iter(ascii_lowercase if page else "")
-        header_height = _add_header(
-            figure, width, "\n".join(caveats), title, description, bold=page
-        )
-        *tops, bottom = np.cumsum(
-            [header_height, *(grid.add_text(width, letters) for grid in grids)]
-        )
-        origin = _offset_inches(figure, 0, 1, figure.transFigure)
-        footer_bounds = (_PAD, _PAD - bottom, width - 2 * _PAD)
-        figure.set_size_inches(
-            width, bottom + _add_footer(figure, origin, footer_bounds, legend, caption)
-        )
+        stack = _Stack(figure, _PAD, 0, width - 2 * _PAD, corner=1)
+        stack.add_paragraph("\n".join(caveats), NORMAL, color=RED)
+        stack.add_paragraph(title, LARGE, weight="bold" if page else "normal")
+        stack.add_paragraph(description, NORMAL)
+        *tops, bottom = np.cumsum([-stack.y, *(grid.add_text(width, letters) for grid in grids)])
+        stack.y = _PAD - bottom
+        figure.set_size_inches(width, _PAD - stack.add_footer(legend, caption))
         for grid, top in zip(grids, tops, strict=True):
             grid.position_axes(top)
         return [ax for grid in grids for ax in grid.axes.values()]
@@ -202,8 +198,10 @@ class _Grid:
             title_heights[row, column] = _add_title(
                 ax, panel.title, next(letters, ""), -left, self.top[row], text_width
             )
-            y = -self.bottom[row, column]
-            self.bottom[row, column] += _add_panel_footer(ax, panel, -left, y, text_width)
+            footer = _Stack(ax, -left, -self.bottom[row, column], text_width)
+            self.bottom[row, column] = -footer.add_footer(
+                panel.legend, panel.caption, panel.colorbar
+            )
         self.top += title_heights.max(axis=1)
         return float(np.sum(self.top + self.heights + self.bottom.max(axis=1) + 2 * _PAD))
 
@@ -226,42 +224,14 @@ def _measure_margins(ax: Axes) -> np.ndarray:
     return abs(np.subtract(bbox.extents, ax.bbox.extents)) / get_figure(ax).dpi
 
 
-def _offset_inches(figure: Figure, x: float, y: float, transform: Transform) -> Transform:
-    """Return a transform in inches whose origin is the point (x, y) of ``transform``."""
-    return figure.dpi_scale_trans + ScaledTranslation(x, y, transform)  # type: ignore[arg-type]
-
-
 def _draw_in_axes(ax: Axes, panel: Panel, caveats: Sequence[str]) -> None:
     panel.draw(ax)
     width, (_, bottom, _, top) = get_axes_size(ax)[0], _measure_margins(ax)
     top += _add_title(ax, panel.title, "", 0, top, width)
-    _add_panel_footer(ax, panel, 0, -bottom, width)
-    if any(caveats):
-        origin = _offset_inches(get_figure(ax), 0, 1, ax.transAxes)
-        style: Kwargs = {"fontsize": NORMAL, "color": RED, "va": "bottom", **LITERAL_TEXT}
-        ax.text(0, top + 0.04, wrap_text("\n".join(caveats), width), transform=origin, **style)
-
-
-def _add_header(
-    figure: Figure, width: float, caveats: str, title: str, description: str, *, bold: bool
-) -> float:
-    """Write the texts at the top of the figure, and return their height."""
-    origin, height = _offset_inches(figure, 0, 1, figure.transFigure), 0.0
-    title_style: Kwargs = {"fontweight": "bold"} if bold else {}
-    paragraphs: list[tuple[str, float, Kwargs]] = [
-        (caveats, NORMAL, {"color": RED}),
-        (title, LARGE, title_style),
-        (description, NORMAL, {}),
-    ]
-    for paragraph, size, style in paragraphs:
-        if paragraph:
-            text = wrap_text(
-                paragraph, (width - 2 * _PAD) / (1.15 if "fontweight" in style else 1), size
-            )
-            style |= {"fontsize": size, "va": "top", "transform": origin, **LITERAL_TEXT}
-            figure.text(_PAD, -height - _PAD, text, **style)
-            height += measure_height(text, size) + 0.08
-    return height
+    _Stack(ax, 0, -bottom, width).add_footer(panel.legend, panel.caption, panel.colorbar)
+    text = wrap_text("\n".join(caveats), width)
+    top += measure_height(text) + 2 * _GAP
+    _Stack(ax, 0, top, width, corner=1).add_paragraph(text, NORMAL, color=RED)
 
 
 def _add_title(ax: Axes, title: str, letter: str, x: float, y: float, width: float) -> float:
@@ -270,53 +240,68 @@ def _add_title(ax: Axes, title: str, letter: str, x: float, y: float, width: flo
         return 0
     indent = _LETTER_WIDTH if letter else 0
     text = wrap_text(title, width - indent, LARGE)
-    height = measure_height(text, LARGE) + 0.05
-    origin = _offset_inches(get_figure(ax), 0, 1, ax.transAxes)
-    style: Kwargs = {"fontsize": LARGE, "va": "top", "transform": origin, **LITERAL_TEXT}
+    height = measure_height(text, LARGE) + _GAP
+    style: Kwargs = {"fontsize": LARGE, "transform": _create_origin(ax, 1), **_TEXT_STYLE}
     ax.set_title(text, loc="left", x=x + indent, y=y + height, **style)
     if letter:
         ax.text(x, y + height, letter, fontweight="bold", **style)
     return height
 
 
-def _add_panel_footer(ax: Axes, panel: Panel, x: float, y: float, width: float) -> float:
-    """Draw the footer at (x, y) from the bottom left corner of ``ax``, and return its height."""
-    origin, height = _offset_inches(get_figure(ax), 0, 0, ax.transAxes), 0.0
-    if panel.colorbar:
-        label, minimum, colormap = panel.colorbar
+def _create_origin(parent: Axes | Figure, corner: int) -> Transform:
+    """Return a transform in inches from the bottom (0) or top (1) left ``corner`` of ``parent``."""
+    transform = parent.transAxes if isinstance(parent, Axes) else parent.transFigure
+    offset = ScaledTranslation(0, corner, transform)  # type: ignore[arg-type]
+    return parent.figure.dpi_scale_trans + offset
+
+
+class _Stack:
+    """Draws items of this ``width`` below each other, from (x, y) relative to a ``corner``."""
+
+    def __init__(
+        self, parent: Axes | Figure, x: float, y: float, width: float, corner: int = 0
+    ) -> None:
+        self.parent, self.origin = parent, _create_origin(parent, corner)
+        self.x, self.y, self.width = x, y, width
+
+    def add_paragraph(self, text: str, size: float, **style: Any) -> None:
+        if text:
+            width = self.width / (1.15 if style.get("weight") == "bold" else 1)
+            text = wrap_text(text, width, size)
+            style |= {"fontsize": size, "transform": self.origin, **_TEXT_STYLE}
+            self.parent.text(self.x, self.y - _GAP, text, **style)
+            self.y -= _GAP + measure_height(text, size)
+
+    def add_footer(
+        self, legend: Sequence[Artist], caption: str, colorbar: Colorbar | None = None
+    ) -> float:
+        """Add the items that are not empty, and return the y of their lower edge."""
+        if colorbar:
+            self._add_colorbar(*colorbar)
+        if legend:
+            self._add_legend(legend)
+        self.add_paragraph(caption, SMALL, color=GREY)
+        return self.y
+
+    def _add_colorbar(self, label: str, minimum: float, colormap: Colormap) -> None:
         # Figure.colorbar needs further axes, which take a tenth of a plot's time.
-        bar = Bbox.from_bounds(x + 0.1, y - 0.14, _COLORBAR_WIDTH, 0.07)
-        image = BboxImage(TransformedBbox(bar, origin), cmap=colormap, clip_on=False)
+        bar = Bbox.from_bounds(self.x + 0.1, self.y - 0.14, _COLORBAR_WIDTH, 0.07)
+        image = BboxImage(TransformedBbox(bar, self.origin), cmap=colormap, clip_on=False)
         image.set_data(np.linspace([0], [1], colormap.N).T)
-        ax.add_artist(image)
-        for tick_x, tick in np.linspace([bar.x0, minimum], [bar.x1, 1], 3):
-            ax.text(tick_x, y - 0.17, f"{tick:.3g}", ha="center", transform=origin, **_FOOTER_STYLE)
-        text = wrap_text(label, width - _COLORBAR_WIDTH - 0.2, SMALL)
-        ax.text(x + _COLORBAR_WIDTH + 0.2, y - 0.06, text, transform=origin, **_FOOTER_STYLE)
-        height = 0.06 + max(0.21, measure_height(text, SMALL))
-    return height + _add_footer(ax, origin, (x, y - height, width), panel.legend, panel.caption)
+        self.parent.add_artist(image)
+        style: Kwargs = {"fontsize": SMALL, "transform": self.origin, **_TEXT_STYLE}
+        for x, tick in np.linspace([bar.x0, minimum], [bar.x1, 1], 3):
+            self.parent.text(x, self.y - 0.17, f"{tick:.3g}", ha="center", **style)
+        text = wrap_text(label, self.width - _COLORBAR_WIDTH - 0.2, SMALL)
+        self.parent.text(bar.x1 + 0.1, self.y - _GAP, text, **style)
+        self.y -= _GAP + max(0.21, measure_height(text, SMALL))
 
-
-def _add_footer(
-    parent: Axes | Figure,
-    origin: Transform,
-    bounds: tuple[float, float, float],
-    handles: Sequence[Artist],
-    caption: str,
-) -> float:
-    """Stack a legend and a caption within ``bounds`` (left, top, width). Return their height."""
-    (x, y, width), height = bounds, 0.0
-    if handles:
+    def _add_legend(self, handles: Sequence[Artist]) -> None:
         labels = [str(handle.get_label()) for handle in handles]
         widths = [measure_width(label, SMALL) + 0.27 for label in labels]
-        column_count = len(labels) if sum(widths) <= width else max(1, int(width // max(widths)))
-        legend = parent.legend(handles, labels, ncols=column_count, **_LEGEND_STYLE)
-        legend.set_bbox_to_anchor((x, y - 0.06), origin)
+        column_count = len(labels) if sum(widths) <= self.width else self.width // max(widths)
+        legend = self.parent.legend(handles, labels, ncols=int(column_count or 1), **_LEGEND_STYLE)
+        legend.set_bbox_to_anchor((self.x, self.y - _GAP), self.origin)
         for label in legend.get_texts():
             label.set(**LITERAL_TEXT)
-        height = 0.06 + legend.get_window_extent().height / parent.figure.dpi
-    if caption:
-        text = wrap_text(caption, width, SMALL)
-        parent.text(x, y - height - 0.05, text, color=GREY, transform=origin, **_FOOTER_STYLE)
-        height += 0.05 + measure_height(text, SMALL)
-    return height
+        self.y -= _GAP + legend.get_window_extent().height / self.parent.figure.dpi

@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 from anndata import AnnData
-from matplotlib.artist import Artist
 from matplotlib.axes import Axes
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 
 from .._analysis.result import Result
@@ -23,13 +21,9 @@ from .._text.names import format_perturbation, format_run
 from . import _style
 from ._labels import SCORE_LABELS, format_reference, list_caveats, truncate_names
 from ._layout import Panel, PlotResult, draw_figure, show_or_return
-from ._style import BLACK, BLUE, LIGHT_BLUE, Kwargs
+from ._style import BLUE, LIGHT_BLUE, LIGHT_GREY
 
-_MAX_ROWS, _MAX_TALL_ROWS, _BIN_COUNT = 200, 12, 50
-_QUANTILE_LINE_WIDTHS = {0.01: 0.5, 0.05: 1.4, 0.25: 2.4, 0.5: 3.4}
-"""The line width in points of the segment that ends at each quantile."""
-_MEDIAN_MARKER: Kwargs = {"marker": "o", "ms": 3.3, "mfc": "white", "mew": 0.8}
-_CONTROL_COLOUR = "#a6a6a6"
+_MAX_ROWS, _OUTLIER_STEPS = 200, 500
 
 
 class _Row(NamedTuple):
@@ -49,10 +43,9 @@ def scores(
     ax: Axes | None = None,
     show: bool | None = None,
 ) -> PlotResult:
-    """Plot histograms of the cell scores, each above a bar that marks its lower quantiles.
+    """Plot the cell scores as box plots, each above that of its seed control.
 
-    The bar runs from the minimum to the median, and widens at the 1%, 5% and 25% quantiles. The
-    seed control's bar is grey. Heights are square roots of the counts, so small counts are visible.
+    The whiskers end at the 5% and 95% quantiles, and the cells below the 5% quantile are points.
 
     Parameters
     ----------
@@ -75,12 +68,12 @@ def scores(
             f"groupby={groupby!r} has {len(groups.names):,} groups, and the limit is {_MAX_ROWS}."
         )
     panels = [
-        create_histogram_panel(result, name, groups or by, row_labels=index == 0)
+        create_box_panel(result, name, groups or by, row_labels=index == 0)
         for index, name in enumerate(select_scores(score))
     ]
-    row = [replace(panel, title="", legend=()) for panel in panels]
-    title, legend = panels[0].title, panels[0].legend
-    axes = draw_figure([row], list_caveats(result), ax, title=title, legend=legend)
+    row = [replace(panel, title="", legend=(), caption="") for panel in panels]
+    title, legend, caption = panels[0].title, panels[0].legend, panels[0].caption
+    axes = draw_figure([row], list_caveats(result), ax, title=title, legend=legend, caption=caption)
     return show_or_return(axes, show, ax)
 
 
@@ -94,29 +87,23 @@ def compute_lowest_means(result: Result, score: str, perturbations: Sequence[str
     return np.fmin.reduce(means) if means else np.full(len(result.labels.codes), np.nan)
 
 
-def create_histogram_panel(
-    result: Result, score: str, by: str | Labels, *, row_labels: bool = True, height: float = 0
+def create_box_panel(
+    result: Result, score: str, by: str | Labels, *, row_labels: bool = True
 ) -> Panel:
-    """Return the histograms of ``score``. ``height`` is the preferred height in inches."""
     rows = _build_rows(result, score, by)
-    row_height = 0.55 if len(rows) <= _MAX_TALL_ROWS else 0.26
-    if height:
-        row_height = max(height / len(rows), 0.32)
-    create_line = partial(Line2D, [], [], color=BLUE, solid_capstyle="butt")
-    *tails, (_, median_width) = _QUANTILE_LINE_WIDTHS.items()
-    legend: list[Artist] = [
-        Patch(color=LIGHT_BLUE, linewidth=0, label="cells (√ scale)"),
-        *(create_line(lw=width, label=f"{level:.0%}") for level, width in tails),
-        create_line(lw=median_width, label="median", **_MEDIAN_MARKER),
+    legend = [
+        Patch(color=LIGHT_BLUE, label="runs"),
+        _style.create_handle("lowest 5% of cells", color=BLUE, ms=1.5),
     ]
     if any(len(row.control) for row in rows):
-        legend.append(create_line(color=_CONTROL_COLOUR, lw=2.4, label="seed control"))
+        legend.append(Patch(color=LIGHT_GREY, label="seed control"))
     scope = "under its worst perturbation"
     if not isinstance(by, Labels):
         scope = "mean over runs" if by == "perturbation" else "in each run"
     title = f"Agreement of each cell with {format_reference(result)}, {scope}"
-    draw = partial(_draw_rows, rows=rows, score=score, row_labels=row_labels, row_height=row_height)
-    return Panel(title, 2.3, row_height * len(rows), draw, legend)
+    draw = partial(_draw_rows, rows=rows, score=score, row_labels=row_labels)
+    height = len(rows) * float(np.clip(4 / len(rows), 0.15, 0.32))
+    return Panel(title, 2.5, height, draw, legend, _style.BOX_CAPTION)
 
 
 def _build_rows(result: Result, score: str, by: str | Labels) -> list[_Row]:
@@ -146,39 +133,22 @@ def _build_rows(result: Result, score: str, by: str | Labels) -> list[_Row]:
     ]
 
 
-def _draw_rows(ax: Axes, rows: list[_Row], score: str, row_labels: bool, row_height: float) -> None:
-    minima = [values.min(initial=1) for row in rows for values in (row.values, row.control)]
-    minimum = _style.compute_axis_minimum(minima, 0.8 if score == "rand" else 0)
-    edges, bar_spacing = np.linspace(minimum, 1, _BIN_COUNT + 1), 0.058 / row_height
-    offset = 0.5 - (2.2 if any(len(row.control) for row in rows) else 1.2) * bar_spacing
-    for index, row in enumerate(rows):
-        base, counts = index + offset, np.histogram(row.values.clip(minimum, 1), edges)[0]
-        # The lower bound keeps a bin with one cell visible.
-        heights = np.where(counts, np.sqrt(counts / counts.max(initial=1)).clip(0.04), 0)
-        tops = base - heights * (offset + 0.42)
-        ax.stairs(tops, edges, baseline=base, fill=True, color=LIGHT_BLUE, linewidth=0)
-        _draw_quantiles(ax, base + 0.75 * bar_spacing, row.values, BLUE)
-        _draw_quantiles(ax, base + 1.75 * bar_spacing, row.control, _CONTROL_COLOUR)
-        note = _format_quantiles(row.values, 3 if score == "rand" else 2)
-        _style.add_row_note(ax, index, note, BLACK)
-    ax.hlines(np.arange(len(rows)) + offset, minimum, 1, LIGHT_BLUE, linewidth=0.3)
-    _style.add_note_header(ax, "5%, median")
-    labels = [row.label for row in rows] if row_labels else []
-    _style.set_rows(ax, len(rows), labels, SCORE_LABELS[score], grid=False)
-    _style.set_score_axis(ax, minimum)
-    ax.set_ylim(len(rows) - 0.5 + bar_spacing, -0.6)
+def _draw_rows(ax: Axes, rows: list[_Row], score: str, row_labels: bool) -> None:
+    labels, samples, controls = zip(*rows, strict=True)
+    y = np.arange(len(rows)) - (0.17 if any(map(len, controls)) else 0)
+    _style.draw_boxes(ax, samples, y, LIGHT_BLUE, 0.4)
+    _style.draw_boxes(ax, controls, y + 0.42, LIGHT_GREY, 0.24)
+    outliers = list(map(_find_low_outliers, samples))
+    x, y = np.concatenate(outliers), y.repeat(list(map(len, outliers)))
+    ax.plot(x, y, "o", color=BLUE, ms=1.5, mew=0, rasterized=len(x) > 1000)
+    _style.set_rows(ax, len(rows), labels if row_labels else [], SCORE_LABELS[score], grid=False)
+    for row in range(1, len(rows), 2):
+        _style.shade_rows(ax, row, row)
+    minima = [values.min(initial=1) for values in (*samples, *controls)]
+    _style.set_score_axis(ax, _style.compute_axis_minimum(minima, 0.8 if score == "rand" else 0))
 
 
-def _draw_quantiles(ax: Axes, y: float, values: np.ndarray, colour: str) -> None:
-    if len(values):
-        ends = np.quantile(values, [0, *_QUANTILE_LINE_WIDTHS], method="inverted_cdf")
-        widths = list(_QUANTILE_LINE_WIDTHS.values())
-        ax.hlines(np.full(len(widths), y), ends[:-1], ends[1:], colour, lw=widths, capstyle="butt")
-        ax.plot(ends[-1], y, mec=colour, **_MEDIAN_MARKER)
-
-
-def _format_quantiles(values: np.ndarray, digits: int) -> str:
-    if not len(values):
-        return "not scored"
-    quantiles = np.quantile(values, [0.05, 0.5], method="inverted_cdf")
-    return ", ".join(f"{quantile:.{digits}f}" for quantile in quantiles)
+def _find_low_outliers(values: np.ndarray) -> np.ndarray:
+    """Return the values below the 5% quantile, without those that would be drawn as one point."""
+    outliers = values[values < np.quantile(values, 0.05)] if len(values) else values
+    return outliers[np.unique((_OUTLIER_STEPS * outliers).round(), return_index=True)[1]]

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
+from matplotlib.collections import PolyCollection
 from matplotlib.colors import LinearSegmentedColormap, to_rgb
 from matplotlib.lines import Line2D
 from matplotlib.transforms import offset_copy
@@ -35,6 +36,8 @@ COLUMN_WIDTH, PAGE_WIDTH = 88 / 25.4, 180 / 25.4
 LITERAL_TEXT: Kwargs = {"parse_math": False, "usetex": False}
 """Text properties for user-supplied strings, in which ``$`` must not start mathtext."""
 THRESHOLD_LINE: Kwargs = {"color": GREY, "linewidth": 0.5, "dashes": (3, 2), "zorder": 1}
+BOX_CAPTION = "Boxes: quartiles and median. Whiskers: 5% and 95%."
+_BOX_QUANTILES = (0.05, 0.25, 0.5, 0.75, 0.95)
 _PASS_MARKER: Kwargs = {"marker": "o", "color": BLUE, "ms": 3.2, "mew": 0, "ls": ""}
 _FAIL_MARKER: Kwargs = {"marker": "X", "color": RED, "ms": 3.8, "mew": 0, "ls": ""}
 
@@ -104,6 +107,25 @@ def draw_run_points(
     for mask, marker in ((passed, _PASS_MARKER), (~passed, _FAIL_MARKER)):
         style: Kwargs = marker | {"ms": scale * marker["ms"], "rasterized": values.size > 1000}
         ax.plot(values[mask], y[mask], **style)
+
+
+def draw_boxes(
+    ax: Axes, samples: Sequence[np.ndarray], rows: ArrayLike, colour: str, height: float = 0.5
+) -> None:
+    """Draw a horizontal box plot of each of ``samples``, with whiskers at 5% and 95%.
+
+    ``Axes.boxplot`` creates seven artists per box, which takes seconds for 100 rows.
+    """
+    samples = [values[np.isfinite(values)] for values in samples]
+    y = np.asarray(rows)[[len(values) > 0 for values in samples]]
+    quantiles = [np.quantile(values, _BOX_QUANTILES) for values in samples if len(values)]
+    low, lower, median, upper, high = np.reshape(quantiles, (-1, len(_BOX_QUANTILES))).T
+    top, bottom = y - height / 2, y + height / 2
+    corners = np.transpose([[lower, upper, upper, lower], [top, top, bottom, bottom]])
+    ax.hlines(y, low, high, GREY, linewidth=0.6, zorder=1.5, label="whiskers")
+    style: Kwargs = {"facecolors": colour, "edgecolors": GREY, "linewidths": 0.4, "zorder": 2}
+    ax.add_collection(PolyCollection(corners, label="boxes", **style))
+    ax.vlines(median, top, bottom, BLACK, linewidth=1, zorder=3, label="medians")
 
 
 def add_row_note(ax: Axes, row: float, text: str, colour: str = GREY, **style: Any) -> None:
