@@ -422,6 +422,7 @@ def test_table_and_page_name_clusters_by_the_current_labels(adata, tmp_path):
     failing = clusters.loc[3].query("not reproducible")["name"]
     assert len(failing) > 1
     assert table.loc[3, "not_reproducible"] == ", ".join(failing)
+    assert "a: type0" in words(pl.sweep(adata, show=False))
     assert ", ".join(failing) in write_page(adata, tmp_path).select_one("#sweep-1").text
 
 

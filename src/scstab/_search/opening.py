@@ -25,18 +25,23 @@ def open_sweep(adata: AnnData, key: str | None = None) -> SweepSummary:
     table = table.assign(present=False, column=table.pop("column"))
     clusters = entry["clusters"].astype({"cluster": str, "worst_perturbation": "str"})
     clusters.insert(2, "name", clusters["cluster"])
-    user, named_by = find_user_clustering(adata), ""
-    partitions = _read_partitions(adata, key, table) if user else {}
-    if user and partitions:
-        user_labels = _read_labels(adata, user.column)
-        for resolution, partition in partitions.items():
-            if user_labels and round_resolution(resolution) == round_resolution(user.resolution):
-                table.loc[resolution, "present"] = np.array_equal(
-                    partition.codes, user_labels.codes
-                )
-    if user and partitions and not settings.get("user_partitions"):
-        named_by, labels = user.label_column, encode_labels(read_column(adata, user.label_column))
-        names = {value: name_clusters(partition, labels) for value, partition in partitions.items()}
+    user = find_user_clustering(adata)
+    try:
+        partitions = read_sweep_partitions(adata, key)
+        encoded = {
+            value: encode_labels(partitions[name]) for value, name in table["column"].items()
+        }
+    except ValueError:  # The tables outlive the partitions.
+        encoded, user = {}, None
+    if user and (user_labels := _read_labels(adata, user.column)):
+        table["present"] = [
+            round_resolution(resolution) == round_resolution(user.resolution)
+            and np.array_equal(partition.codes, user_labels.codes)
+            for resolution, partition in encoded.items()
+        ]
+    named_by = user.label_column if user and not settings.get("user_partitions") else ""
+    if labels := _read_labels(adata, named_by):
+        names = {value: name_clusters(partition, labels) for value, partition in encoded.items()}
         clusters["name"] = [
             names[resolution].get(cluster, f"({cluster})")
             for resolution, cluster in zip(clusters["resolution"], clusters["cluster"], strict=True)
@@ -56,20 +61,13 @@ def open_sweep(adata: AnnData, key: str | None = None) -> SweepSummary:
         str(entry["rule"]),
         user,
         named_by,
+        labels,
+        encoded,
     )
 
 
 def _read_labels(adata: AnnData, column: str) -> Labels | None:
     return encode_labels(read_column(adata, column)) if column in adata.obs.columns else None
-
-
-def _read_partitions(adata: AnnData, key: str, table: pd.DataFrame) -> dict[float, Labels]:
-    """Return the partitions by resolution, or none if they have been removed."""
-    try:
-        partitions = read_sweep_partitions(adata, key)
-    except ValueError:
-        return {}
-    return {value: encode_labels(partitions[column]) for value, column in table["column"].items()}
 
 
 def name_clusters(partition: Labels, labels: Labels) -> dict[str, str]:
@@ -92,19 +90,10 @@ def name_clusters(partition: Labels, labels: Labels) -> dict[str, str]:
 
 
 def find_majority_labels(adata: AnnData, summary: SweepSummary, annotation: str) -> pd.Categorical:
-    """Return the majority label of each of ``summary.clusters``, among the cells present."""
-    labels = read_labels(adata, annotation, "annotation").to_categorical()
-    partitions = read_sweep_partitions(adata, summary.key)
-    codes = []
-    for resolution, column in summary.table["column"].items():
-        partition = encode_labels(partitions[column])
-        majority_codes = np.append(
-            ContingencyTable(labels.codes, partition.codes).find_majority_rows(), -1
-        )
-        names = summary.clusters.loc[resolution].index
-        codes.append(majority_codes[pd.Index(partition.names).get_indexer(names)])
-    majority = pd.Categorical.from_codes(np.concatenate(codes), labels.categories)
-    return majority.remove_unused_categories()
+    """Return the majority label in ``annotation`` of each of ``summary.clusters``."""
+    if not summary.partitions:
+        read_sweep_partitions(adata, summary.key)  # raises the error that names them
+    return summary.find_majority_labels(read_labels(adata, annotation, "annotation"))
 
 
 def open_grid_search(adata: AnnData, key: str | None = None) -> GridSearchSummary:

@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from .._core.labels import Labels
 from .._core.messages import format_count, join_words
 from .._core.staleness import Staleness
 from .._core.states import GraphMethod
+from ..metrics._contingency import ContingencyTable
 from ..stages._graphs import SCANPY_GRAPH_METHODS
 from .settings import UserClustering
 from .sweep import MIN_SHARE, Rejection
 
 _MAX_NAMED_CLUSTERS = 5
-_MIN_AMI_GAIN = 0.05
-"""A smaller difference in the AMI with the batches is no reason to change a setting."""
+_MIN_GAIN = 0.1
+"""In the reproducible share or the AMI with the batches. Less is no reason to change a setting."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,7 +45,12 @@ class SearchSummary(ABC):
         """The result for a paper, with a flag if the search is stale."""
         verdict, *details = self.list_findings()
         flag = f" ({self.staleness.short_message})" if self.staleness else ""
-        return ". ".join([f"On fixed coordinates, {verdict}{flag}", *details]) + "."
+        return ". ".join([f"{self.qualifier}, {verdict}{flag}", *details]) + "."
+
+    @property
+    def qualifier(self) -> str:
+        """What the subsamples reran, which every verdict states."""
+        return "On fixed coordinates"
 
     @property
     def answer(self) -> str:
@@ -79,6 +86,19 @@ class SweepSummary(SearchSummary):
     user_clustering: UserClustering | None
     named_by: str
     """The column whose labels name the clusters, if any."""
+    labels: Labels | None
+    """Those labels."""
+    partitions: Mapping[float, Labels]
+    """By resolution. Empty if they have been removed."""
+
+    def find_majority_labels(self, labels: Labels) -> pd.Categorical:
+        """Return the majority label of each of ``clusters``, among the cells present."""
+        categorical, codes = labels.to_categorical(), []
+        for resolution, partition in self.partitions.items():
+            majority = ContingencyTable(categorical.codes, partition.codes).find_majority_rows()
+            columns = pd.Index(partition.names).get_indexer(self.clusters.loc[resolution].index)
+            codes += list(np.append(majority, -1)[columns])
+        return pd.Categorical.from_codes(codes, categorical.categories).remove_unused_categories()
 
     @property
     def scope(self) -> str:
@@ -116,7 +136,7 @@ class SweepSummary(SearchSummary):
         if not self.candidates:
             if self._is_unseparated():
                 return "Do not present these clusters as discrete populations."
-            return "Try other numbers of PCs and neighbours with scstab.tl.grid_search."
+            return "Try other numbers of PCs and neighbours with tl.grid_search."
         finest = self._format_resolution(self.finest_passing)
         if self.present_rows.empty:
             return f"Start from resolution {finest}, and check its clusters' markers."
@@ -218,16 +238,15 @@ class GridSearchSummary(SearchSummary):
             choice = "Choose a number of clusters, and pass its selected row to tl.grid_search."
             return "" if "row" in self.settings else choice
         present, best = (self.table.loc[row] for row in rows)
-        scores = ["subsample_ari", "share_reproducible"]
-        if best.get("batch_ami", 0) + _MIN_AMI_GAIN <= present.get("batch_ami", 0):
+        if present.get("batch_ami", 0) - best.get("batch_ami", 0) >= _MIN_GAIN:
             reason = f"its clusters follow {self.settings['batch']!r} less"
         elif present["share_reproducible"] >= MIN_SHARE:
             return "Keep your PCs and k: nearly all cells are in reproducible clusters."
-        elif (best[scores] > present[scores]).all():
+        elif best["share_reproducible"] - present["share_reproducible"] >= _MIN_GAIN:
             reason = "more of its cells are in reproducible clusters"
         else:
-            return "Keep your PCs and k, and try fewer clusters with scstab.tl.resolution_sweep."
-        return f"Prefer row {rows[1]}, since {reason}: scstab.tl.grid_search(adata, row={rows[1]})."
+            return "Other PCs and k gain little here: choose a resolution with tl.resolution_sweep."
+        return f"Prefer row {rows[1]}, since {reason}: tl.grid_search(adata, row={rows[1]})."
 
     def format_setting(self, row: int) -> str:
         values = self.table.loc[row]

@@ -52,7 +52,7 @@ def draw_grid_search(summary: GridSearchSummary) -> list[Axes]:
         x_column, x_label = "centrality", "mean ARI with the other settings"
     names = truncate_names(table["use_rep"].unique(), 1.8)
     styles = {use_rep: _style.get_series_style(index) for index, use_rep in enumerate(names)}
-    scores = {"subsample_ari": ("Stability", "mean ARI with the subsamples")}
+    scores = {"subsample_ari": (summary.qualifier, "mean ARI with the subsamples")}
     for parameter, direction in (("batch", "lower"), ("annotation", "higher")):
         if parameter in settings:
             title = f"AMI with {settings[parameter]}"
@@ -87,7 +87,8 @@ def _draw_settings(
     x, y = table[x_column].to_numpy(float), table[y_column].to_numpy(float)
     if x_column == "n_clusters":
         ax.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
-        ax.set_xlim(x.min() - 0.8, x.max() + 0.8)
+        margin = max(0.8, 0.05 * np.ptp(x))
+        ax.set_xlim(x.min() - margin, x.max() + margin)
         x = x + _style.compute_jitter(len(x), 0.2)
     for use_rep, style in styles.items():
         rows = np.flatnonzero(table["use_rep"] == use_rep)

@@ -22,6 +22,7 @@ from ._layout import Colorbar, Panel, PlotResult, draw_figure, show_or_return
 from ._style import BLACK, BLUE, GREY, LIGHT_GREY, PAGE_WIDTH, SCORE_COLORMAP, SMALL, create_handle
 
 _MIN_BRANCH_FRACTION = 0.1
+_MAX_NODE_NAME_LENGTH = 4
 _ROW_HEIGHT, _AGREEMENT_WIDTH, _PADDING = 0.36, 1.15, 0.65
 """In inches."""
 _MIN_NODE_DIAMETER, _MAX_NODE_DIAMETER = 9, 17
@@ -41,7 +42,8 @@ def sweep(
     A branch joins two clusters if the finer one has at least a tenth of its cells from the coarser.
     A node's size shows its cell count, and its colour its mean Jaccard index. Your clustering's
     row is shaded, and its labels name the nodes: ``3a`` is a part of cluster 3, and ``3+5`` joins
-    two clusters. In a crowded row that is shortened to ``3+``, or the names are omitted.
+    two clusters. In a crowded row that is shortened to ``3+``, or the names are omitted. Long
+    labels are shown as with ``annotation``.
 
     Parameters
     ----------
@@ -66,12 +68,14 @@ def draw_sweep(summary: SweepSummary, majority_labels: pd.Categorical | None = N
         _ROW_HEIGHT * len(verdicts),
     )
     node_texts = list(summary.clusters["name"])
-    caption = "Subsamples keep the coordinates fixed."
-    if summary.named_by and majority_labels is None:
-        caption += (
-            f" Nodes are named by {truncate_text(summary.named_by, 24)}: a letter marks a part of "
-            "one of its clusters, and + joins several."
-        )
+    caption = ""
+    if summary.labels and majority_labels is None:
+        caption = f"Nodes are named by {truncate_text(summary.named_by, 24)}"
+        if max(map(len, summary.labels.names), default=0) > _MAX_NODE_NAME_LENGTH:
+            majority_labels = summary.find_majority_labels(summary.labels)
+            caption += ": each has the letter of its majority label."
+        else:
+            caption += ": a letter marks a part of one of its clusters, and + joins several."
     label_legend = []
     if majority_labels is not None:
         node_texts = [format_letters(code) if code >= 0 else "" for code in majority_labels.codes]
@@ -142,14 +146,11 @@ def _format_verdicts(summary: SweepSummary) -> list[str]:
 
 
 def _format_title(summary: SweepSummary) -> str:
-    scope, resolution = truncate_text(summary.scope, 50), summary.finest_passing
+    scope, resolution = truncate_text(summary.scope, 40), summary.finest_passing
+    scope = f" {scope}" if scope else ""
     if np.isnan(resolution):
-        return f"No resolution passes {scope}".strip()
-    subject, cluster_count = (
-        f"Finest passing {scope}".strip(),
-        summary.table["n_clusters"][resolution],
-    )
-    return f"{subject}: resolution {resolution:.4g}, with {cluster_count} clusters"
+        return f"{summary.qualifier}, no resolution passes{scope}"
+    return f"{summary.qualifier}, the finest passing resolution{scope} is {resolution:.4g}"
 
 
 def _draw_agreement(ax: Axes, table: pd.DataFrame, labels: list[str]) -> None:
