@@ -13,7 +13,7 @@ from support import add_leiden, add_neighbors, run_tool
 import scstab
 from scstab._kernels.graph import graph_from_sparse
 from scstab._kernels.misfit import ClusterConnections
-from scstab._reference.statistics import matches_modularity
+from scstab._reference.statistics import identify_modularity_weighting
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -71,8 +71,9 @@ def test_modularity_matches_scanpy_on_asymmetric_graph_with_self_loops(flavor, p
             adata, flavor=flavor, use=A.obsp["graph"], resolution=1.5, use_weights=use_weights
         )
     codes, expected = adata.obs["leiden"].cat.codes.to_numpy(), adata.uns["leiden"]["modularity"]
-    assert matches_modularity(graph, codes, 1.5, expected)
-    assert not matches_modularity(graph, np.roll(codes, 1), 1.5, expected)
+    weighting = "weighted" if use_weights and flavor != "leidenalg" else "unweighted"
+    assert identify_modularity_weighting(graph, codes, 1.5, expected) == weighting
+    assert identify_modularity_weighting(graph, np.roll(codes, 1), 1.5, expected) is None
 
 
 def test_gauss_graph_with_self_loops_is_confirmed(adata):

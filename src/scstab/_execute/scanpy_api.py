@@ -5,6 +5,7 @@ new variant is added here.
 """
 
 from collections.abc import Callable
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
@@ -65,6 +66,8 @@ def create_igraph_generator(recipe: Recipe) -> SimpleNamespace:
     else:
         state = np.random.RandomState(recipe.random_state)
         draw_bits, draw_integer = state.tomaxint, state.randint
+        if np.iinfo("long").bits == 32:  # On Windows tomaxint has 31 bits, and scanpy draws 63.
+            draw_bits = partial(_draw_63_bits, state)
         float_samplers = {"random": state.random_sample, "gauss": state.normal}
     if recipe.seeding == "before 1.11.4":
         # The same numbers as with scanpy's default dtype, whose range on Windows makes igraph hang.
@@ -76,6 +79,10 @@ def create_igraph_generator(recipe: Recipe) -> SimpleNamespace:
         randint=lambda low, high: draw_integer(low, high + 1),
         **float_samplers,
     )
+
+
+def _draw_63_bits(state: np.random.RandomState) -> int:
+    return int(state.randint(1 << 64, dtype=np.uint64)) >> 1
 
 
 def derive_leidenalg_seed(recipe: Recipe) -> int:

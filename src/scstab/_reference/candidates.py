@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from enum import StrEnum
 from functools import cached_property
+from itertools import product
 from typing import NamedTuple
 
 import numpy as np
@@ -16,7 +17,7 @@ from ..metrics._contingency import ContingencyTable
 from .context import InferenceContext
 from .inputs import StoredGraph
 from .records import Record, mark_assumed
-from .statistics import LabelledGraph, RerunStatistics, matches_modularity
+from .statistics import LabelledGraph, RerunStatistics, identify_modularity_weighting
 from .thresholds import THRESHOLDS
 
 _CELLS_PER_ROUNDING_ERROR = 5_000
@@ -51,6 +52,27 @@ class Candidate:
     def is_scanpy_knn(self) -> bool:
         return not self.graph.fixed_reason and self.recipe.method in ("umap", "gauss", "jaccard")
 
+    @property
+    def is_confirmed(self) -> bool:
+        """Whether the recorded modularity ties the labels to this graph and these parameters.
+
+        scanpy records it under any quality function, so CPM is identified by its resolution.
+        """
+        recorded = build_recipe(self.record.parameters)
+        return bool(
+            self.matches_modularity
+            and all(self.recipe[name] == recorded[name] for name in ("algorithm", "resolution"))
+            and not self.labelled_graph.connections.gains_by_joining(
+                THRESHOLDS.other_objective_ratio * recorded.resolution
+            )
+        )
+
+    @property
+    def may_be_unmodified(self) -> bool:
+        """Whether this is scanpy's record, and neither modularity nor subsetting contradicts it."""
+        is_contradicted = self.matches_modularity is False or self.graph.lost_share > 0
+        return self.record.is_from_scanpy and not is_contradicted
+
     def with_parameters(self, parameters: Parameters) -> Candidate:
         return replace(self, parameters=self.parameters | parameters)
 
@@ -84,38 +106,31 @@ class Diagnosis(NamedTuple):
 def list_candidates(context: InferenceContext, records: list[Record]) -> list[Candidate]:
     """Return each record on each stored graph, with and without weights, likeliest first."""
     ranked = []
-    for graph in context.graphs:
-        for record in records:
-            parameters = graph.parameters | context.merge_parameters(record)
-            labelled_graph = context.get_labelled_graph(build_recipe(parameters))
-            candidate = Candidate(record, graph, parameters, labelled_graph)
-            candidate = replace(candidate, matches_modularity=_check_modularity(candidate))
-            default = parameters["use_weights"]
-            weightings = [default]
-            is_known = candidate.recipe.algorithm in record.convention.always_weighted
-            if default.source != Source.STATED and not is_known:
-                weightings = [
-                    Parameter(value, Source.INFERRED)
-                    for value in (default.value, not default.value)
-                ]
-            for use_weights in weightings:
-                variant = candidate.with_parameters({"use_weights": use_weights})
-                variant = replace(
-                    variant, labelled_graph=context.get_labelled_graph(variant.recipe)
-                )
-                ranked.append((_rank_candidate(variant, default.value), variant))
+    for graph, record in product(context.graphs, records):
+        parameters = graph.parameters | context.merge_parameters(record)
+        recipe, default = build_recipe(parameters), parameters["use_weights"]
+        matches, weighting = None, None
+        labelled_graph = context.get_labelled_graph(recipe)
+        if record.modularity is not None and labelled_graph.is_fully_labelled:
+            weighting = identify_modularity_weighting(
+                labelled_graph.dataset.get_adjacency(),
+                context.labels.codes,
+                record.parameters["resolution"].value,
+                record.modularity,
+            )
+            if weighting or (record.is_from_scanpy and not graph.fixed_reason):
+                matches = weighting is not None
+        weightings = [default]
+        is_known = recipe.algorithm in record.convention.always_weighted
+        if default.source != Source.STATED and not is_known:
+            values = [True] if weighting == "weighted" else [default.value, not default.value]
+            weightings = [Parameter(value, Source.INFERRED) for value in values]
+        for use_weights in weightings:
+            variant = parameters | {"use_weights": use_weights}
+            labelled_graph = context.get_labelled_graph(build_recipe(variant))
+            candidate = Candidate(record, graph, variant, labelled_graph, matches)
+            ranked.append((_rank_candidate(candidate, default.value), candidate))
     return [candidate for _, candidate in sorted(ranked, key=lambda pair: pair[0])]
-
-
-def _check_modularity(candidate: Candidate) -> bool | None:
-    record, graph = candidate.record, candidate.labelled_graph
-    if record.modularity is None or not graph.labelled_mask[graph.dataset.clustered_mask].all():
-        return None
-    resolution = record.parameters["resolution"].value
-    adjacency = graph.dataset.get_adjacency()
-    if matches_modularity(adjacency, graph.labels.codes, resolution, record.modularity):
-        return True
-    return False if record.is_from_scanpy and not candidate.graph.fixed_reason else None
 
 
 def _rank_candidate(candidate: Candidate, default_use_weights: bool) -> tuple[bool, float, bool]:
@@ -133,13 +148,15 @@ def _rank_candidate(candidate: Candidate, default_use_weights: bool) -> tuple[bo
 
 def diagnose_candidate(candidate: Candidate) -> Diagnosis:
     """Test ``candidate`` against its reruns. A fitted recipe must pass more than a recorded one."""
+    if candidate.is_confirmed:
+        return Diagnosis(True, None)
     statistics = candidate.statistics
     is_recorded = candidate.parameters["resolution"].source not in (Source.FITTED, Source.ASSUMED)
     # Removing cells changes the resolution that reproduces the clusters, but not their origin.
     if candidate.recipe.obsp is not None and (is_recorded or candidate.graph.lost_share):
         is_accepted = statistics.is_same_partition or (
             statistics.passes_misfit_test()
-            and (passes_cluster_tests(candidate) or statistics.passes_agreement_test())
+            and (statistics.passes_cluster_tests() or statistics.passes_agreement_test())
         )
     else:
         is_accepted = statistics.passes_join_test() and (
@@ -149,16 +166,6 @@ def diagnose_candidate(candidate: Candidate) -> Diagnosis:
             )
         )
     return Diagnosis(is_accepted, _detect_modification(candidate))
-
-
-def passes_cluster_tests(candidate: Candidate) -> bool:
-    """Return whether no clusters gain by joining or splitting, which the misfit cannot detect."""
-    is_recorded = candidate.recipe.resolution == candidate.record.parameters["resolution"].value
-    # The recorded modularity rules out a manual merge, which the split test is there to detect.
-    is_unedited = is_recorded and candidate.matches_modularity
-    return candidate.statistics.passes_join_test() and (
-        is_unedited or candidate.statistics.passes_split_test()
-    )
 
 
 def _detect_modification(candidate: Candidate) -> Modification | None:
@@ -177,7 +184,7 @@ def _detect_modification(candidate: Candidate) -> Modification | None:
     if record.is_from_scanpy and _has_missing_number(candidate):
         return Modification.MISSING_NUMBER
     has_moved_cells = statistics.is_informative and not statistics.passes_misfit_test()
-    if has_moved_cells or not passes_cluster_tests(candidate):
+    if has_moved_cells or not statistics.passes_cluster_tests():
         return Modification.LABELS_EDITED
     return None
 
@@ -185,7 +192,7 @@ def _detect_modification(candidate: Candidate) -> Modification | None:
 def is_unreachable(candidate: Candidate) -> bool:
     """Return whether no igraph or leidenalg run of the recipe can end in the labels."""
     graph, recipe = candidate.labelled_graph, candidate.recipe
-    if not candidate.is_scanpy_knn or not graph.labelled_mask[graph.dataset.clustered_mask].all():
+    if not candidate.is_scanpy_knn or not graph.is_fully_labelled:
         return False
     # Only leidenalg, which numbers clusters by size, converges in every version.
     has_converged = recipe.n_iterations < 0 and graph.labels.is_ordered_by_size()
@@ -210,7 +217,7 @@ def _has_missing_number(candidate: Candidate) -> bool:
 def fit_resolution(candidate: Candidate) -> Candidate:
     """Return ``candidate``, with a fitted resolution if its own is unknown or contradicted."""
     source = candidate.parameters["resolution"].source
-    if source == Source.STATED:
+    if source == Source.STATED or candidate.is_confirmed:
         return candidate
     if source == Source.ASSUMED or not _is_consistent(candidate):
         return _refit_resolution(candidate)
@@ -224,7 +231,7 @@ def fit_resolution(candidate: Candidate) -> Candidate:
 
 def _is_consistent(candidate: Candidate) -> bool:
     statistics, connections = candidate.statistics, candidate.labelled_graph.connections
-    if not passes_cluster_tests(candidate):
+    if not statistics.passes_cluster_tests():
         return False
     # Louvain's own runs may have a lower misfit at another resolution, so reruns come first.
     if not statistics.misfit.exceeds(statistics.rerun_misfit, THRESHOLDS.z_score):

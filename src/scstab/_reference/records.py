@@ -67,7 +67,12 @@ PEGASUS = Convention(
     column_pattern="(leiden|louvain)_labels$",
     resolution_key="{algorithm}_resolution",
 )
-PHENOGRAPH = Convention(leiden=_UNTIL_CONVERGED, louvain=_ONE_PASS, column_pattern="^pheno_")
+PHENOGRAPH = Convention(
+    leiden=_UNTIL_CONVERGED,
+    louvain=_ONE_PASS | {"n_starts": 21},  # It stops after 20 starts without an improvement.
+    column_pattern="^pheno_",
+    always_weighted=("louvain",),
+)
 
 
 def identify_convention(inputs: ClusteringInputs, column: str) -> Convention:
@@ -117,7 +122,7 @@ def list_default_columns(inputs: ClusteringInputs) -> list[str]:
     columns = list_clustering_columns(inputs) or [
         column
         for column in inputs.columns
-        if _has_generic_name(column) and inputs.read_labels(column)
+        if "clus" in column.lower() and inputs.read_labels(column)
     ]
     if not columns:
         raise ValueError(
@@ -152,10 +157,6 @@ def _has_partition(inputs: ClusteringInputs, column: str, labels: Labels) -> boo
     return other is not None and np.array_equal(other.codes, labels.codes)
 
 
-def _has_generic_name(column: str) -> bool:
-    return "clus" in column.lower()
-
-
 def read_records(inputs: ClusteringInputs, column: str) -> list[Record]:
     """Return the records that give a resolution for ``column``, in ``uns`` or in its name."""
     if column in inputs.clustering_records:
@@ -166,6 +167,8 @@ def read_records(inputs: ClusteringInputs, column: str) -> list[Record]:
     match = _RESOLUTION_IN_NAME.search(column)
     if key in inputs.resolutions:
         resolution = Parameter(float(inputs.resolutions[key]), Source.RECORDED)
+    elif guesses[0].convention is PHENOGRAPH and algorithm == "louvain":
+        resolution = Parameter(1.0, Source.INFERRED)  # Its executable has no such parameter.
     elif match and (value := float(match[1].replace("_", "."))) > 0:
         resolution = Parameter(value, Source.INFERRED)
     else:
@@ -189,8 +192,8 @@ def guess_records(inputs: ClusteringInputs, column: str) -> list[Record]:
     guesses = []
     for key in inputs.clustering_records:
         for record in _parse_stored_record(inputs, key):
-            if key not in inputs.columns and _has_generic_name(column):
-                guesses.append(Record(record.convention, record.parameters))
+            if key not in inputs.columns:
+                guesses.append(record._replace(is_stored=False))
             elif record.parameters["algorithm"].value == algorithm:
                 guesses.append(Record(record.convention, mark_assumed(record.parameters)))
     guesses.append(default)
@@ -200,7 +203,7 @@ def guess_records(inputs: ClusteringInputs, column: str) -> list[Record]:
 
 
 def _update_record(record: Record, parameters: Parameters) -> Record:
-    return record._replace(parameters=record.parameters | parameters)
+    return Record(record.convention, record.parameters | parameters)
 
 
 def _drop_duplicates(records: list[Record]) -> list[Record]:

@@ -56,9 +56,9 @@ def select_candidate(
 
 def _select_graph(context: InferenceContext, stored: Candidate) -> Candidate:
     """Return ``stored`` unless the labels clearly prefer a graph that the search builds."""
-    diagnosis, statistics = diagnose_candidate(stored), stored.statistics
     if context.statement.names_graph or stored.matches_modularity:
         return stored
+    diagnosis, statistics = diagnose_candidate(stored), stored.statistics
     # The search builds plain kNN graphs. They replace no other kind that fits, and never Seurat's.
     if not stored.is_scanpy_knn and (diagnosis.is_accepted or stored.record.convention is SEURAT):
         return stored
@@ -220,9 +220,11 @@ def find_exact_replay(candidates: list[Candidate], engine: EngineChoice) -> Cand
     """Return the first candidate that replays exactly, with the parameters of that replay."""
     for candidate in candidates:
         misfit = candidate.statistics.misfit
-        if (
-            not _can_replay_candidate(candidate, engine)
-            or misfit.exceeds(candidates[0].statistics.misfit, THRESHOLDS.z_score)
+        if not _can_replay_candidate(candidate, engine):
+            continue
+        # The statistics only save replays where the record is a guess, or is contradicted.
+        if not (candidate.may_be_unmodified or candidate.matches_modularity) and (
+            misfit.exceeds(candidates[0].statistics.misfit, THRESHOLDS.z_score)
             or misfit.smoothed_fraction > THRESHOLDS.max_replay_misfit
             or is_unreachable(candidate)
         ):

@@ -4,6 +4,7 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from itertools import combinations
+from typing import Literal
 
 import numpy as np
 from scipy import sparse
@@ -20,6 +21,8 @@ from .._runs.runs import make_unchanged_run
 from ..metrics._contingency import ContingencyTable
 from .thresholds import THRESHOLDS
 
+type Weighting = Literal["weighted", "unweighted"]
+
 
 class LabelledGraph:
     """The labels on the graph of ``recipe``, whose resolution and seed are ignored."""
@@ -27,6 +30,7 @@ class LabelledGraph:
     def __init__(self, labels: Labels, recipe: Recipe, dataset: Dataset) -> None:
         self.labels, self.dataset, self._recipe = labels, dataset, recipe
         self.labelled_mask = labels.codes >= 0
+        self.is_fully_labelled = bool(self.labelled_mask[dataset.clustered_mask].all())
         self._reruns: dict[Recipe, np.ndarray] = {}
 
     @cached_property
@@ -110,7 +114,10 @@ class RerunStatistics:
         limit = THRESHOLDS.max_join_ratio * self.recipe.resolution
         return self.graph.connections.min_resolution <= limit
 
-    def passes_split_test(self) -> bool:
+    def passes_cluster_tests(self) -> bool:
+        """Return whether no clusters gain by joining or splitting, which the misfit cannot show."""
+        if not self.passes_join_test():
+            return False
         cluster_count = np.median([table.n_clusters for table in self.tables])
         reruns_are_finer = cluster_count > len(self.graph.labels.names)
         return self.split_gain <= THRESHOLDS.max_split_gain * (1 if reruns_are_finer else 2)
@@ -125,21 +132,24 @@ def compute_required_ari(reruns: Collection[np.ndarray]) -> float:
     return max(min_ari - THRESHOLDS.ari_margin, THRESHOLDS.min_ari)
 
 
-def matches_modularity(
+def identify_modularity_weighting(
     adjacency: sparse.csr_matrix, codes: np.ndarray, resolution: float, expected: float
-) -> bool:
-    """Return whether some flavor of ``sc.tl.leiden`` would record the modularity ``expected``.
+) -> Weighting | None:
+    """Return the edges on which some flavor of ``sc.tl.leiden`` records ``expected``, if any.
 
-    Flavors evaluate it at ``resolution`` or at 1. Cells with the code -1 are left out.
+    Flavors evaluate the modularity at ``resolution`` or at 1, and leidenalg always without weights.
+    Cells with the code -1 are left out.
     """
-    for weights in _aggregate_by_flavor(adjacency, codes):
-        total = weights.sum() or 1.0
-        observed = weights.diagonal().sum() / total
-        null = weights.sum(axis=0) @ weights.sum(axis=1) / total**2
-        errors = observed - np.array([resolution, 1]) * null - expected
-        if np.abs(errors).min() < THRESHOLDS.modularity_tolerance:
-            return True
-    return False
+    for weighting in ("weighted", "unweighted"):
+        matrix = adjacency if weighting == "weighted" else adjacency.astype(bool)
+        for weights in _aggregate_by_flavor(matrix, codes):
+            total = weights.sum() or 1.0
+            observed = weights.diagonal().sum() / total
+            null = weights.sum(axis=0) @ weights.sum(axis=1) / total**2
+            errors = observed - np.array([resolution, 1]) * null - expected
+            if np.abs(errors).min() < THRESHOLDS.modularity_tolerance:
+                return weighting
+    return None
 
 
 def _aggregate_by_flavor(
@@ -151,19 +161,13 @@ def _aggregate_by_flavor(
         (np.ones(len(cells)), (cells, codes[cells])), shape=(len(codes), codes.max() + 1)
     )
 
-    def aggregate(matrix: sparse.sparray) -> sparse.sparray:
+    def aggregate(matrix: sparse.sparray | sparse.spmatrix) -> sparse.sparray:
         return membership.T @ (matrix @ membership)
 
-    for use_weights in (True, False):
-        matrix = sparse.csr_array(adjacency)
-        if not use_weights:
-            matrix = sparse.csr_array(
-                (matrix.data != 0, matrix.indices, matrix.indptr), matrix.shape
-            )
-        directed = aggregate(matrix)
-        yield directed + directed.T  # igraph: one undirected edge for each stored entry.
-        yield directed  # leidenalg.
-        upper = aggregate(sparse.triu(matrix, 1))
-        yield upper + upper.T  # networkit: no self-loops.
-        loops = aggregate(sparse.diags_array(matrix.diagonal().astype(float)))
-        yield upper + upper.T + 2 * loops  # The 2.0 preset: each undirected edge once.
+    directed = aggregate(adjacency)
+    yield directed + directed.T  # igraph: one undirected edge for each stored entry.
+    yield directed  # leidenalg.
+    upper = aggregate(sparse.triu(adjacency, 1))
+    yield upper + upper.T  # networkit: no self-loops.
+    loops = aggregate(sparse.diags_array(adjacency.diagonal().astype(float)))
+    yield upper + upper.T + 2 * loops  # The 2.0 preset: each undirected edge once.

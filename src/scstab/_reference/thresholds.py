@@ -22,6 +22,8 @@ class Thresholds:
     """The ratio of the labels' misfit to the reruns' up to which the labels resemble a rerun."""
     max_join_ratio: float = 1.25
     """Two clusters may gain modularity by joining at up to this multiple of the resolution."""
+    other_objective_ratio: float = 10
+    """If two gain at this multiple, the quality function was not modularity."""
     max_split_gain: float = 0.01
     """The modularity that a cluster may gain by splitting; twice that if reruns are no finer."""
     ari_margin: float = 0.1
@@ -32,7 +34,7 @@ class Thresholds:
     min_boundary_cells: int = 100
     """The number of boundary cells below which the misfit cannot identify a graph."""
     max_replay_misfit: float = 0.45
-    """No Leiden run has a higher misfit on its own graph, so no replay is tried above it."""
+    """Above this misfit only scanpy's own record, of an unmodified object, is replayed."""
 
     # The ranking of candidates.
     identification_z_score: float = 1.25
