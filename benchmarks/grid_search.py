@@ -1,4 +1,4 @@
-"""What the grid search selects on known data, and what it costs: docs/grid-search.md.
+"""What the grid search selects on known data, and what it costs: docs/choosing-settings.md.
 
 python benchmarks/grid_search.py [known] [integration] [speed] [memory]
 """

@@ -1,4 +1,4 @@
-"""What the default sweep answers under several seeds: the tables of docs/resolution.md.
+"""What the default sweep answers under several seeds: see docs/choosing-settings.md.
 
 python benchmarks/sweep_answers.py [known] [single] [generated]
 """
