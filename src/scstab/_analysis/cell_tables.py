@@ -4,8 +4,8 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from ..metrics._contingency import map_to_majority
 from .result import Result
-from .scoring import map_to_majority
 
 _DISAGREEMENT_COLUMNS = (
     *("share_of_cells", "share_on_boundary", "boundary_cells"),
@@ -29,7 +29,7 @@ def compute_assignments(result: Result) -> pd.DataFrame:
     n_runs = np.zeros(len(labels.codes), np.int32)
     reassigned_cells, reassigned_codes = [], []
     for run in result.counted_runs:
-        assigned = map_to_majority(labels, result.get_partition(run).codes)
+        assigned = map_to_majority(labels.codes, result.get_partition(run).codes)
         is_compared = (assigned >= 0) & (labels.codes >= 0)
         n_runs += is_compared
         reassigned_cells.append(np.flatnonzero(is_compared & (assigned != labels.codes)))

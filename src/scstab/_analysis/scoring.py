@@ -13,7 +13,7 @@ from .._core.states import EXTERNAL_ENGINE, PerturbationKind, Reproduction
 from .._core.threads import map_in_threads
 from .._runs.reference import Reference
 from .._runs.runs import check_run_count
-from ..metrics._contingency import ClusterMatches, ContingencyTable
+from ..metrics._contingency import ClusterMatches, ContingencyTable, map_to_majority
 from .outcomes import build_match_table
 from .result import PerturbationInfo, Result, build_run_table, merge_results
 
@@ -114,15 +114,9 @@ def add_external_partitions(
     return merge_results(result, replace(added, perturbation_info={name: info}))
 
 
-def map_to_majority(labels: Labels, partition: np.ndarray) -> np.ndarray:
-    """Return, per cell, the most frequent code of ``labels`` in its cluster of ``partition``."""
-    majority = ContingencyTable(labels.codes, partition).find_majority_rows()
-    return np.append(majority, -1).astype(np.int32)[partition]
-
-
 def relabel_by_majority(labels: Labels, partition: np.ndarray) -> pd.Categorical:
     """Name each cluster of ``partition`` by the most frequent of ``labels`` among its cells."""
-    return labels._replace(codes=map_to_majority(labels, partition)).to_categorical()
+    return labels._replace(codes=map_to_majority(labels.codes, partition)).to_categorical()
 
 
 def apply_annotation(result: Result, column: str, annotation: Labels) -> Result:

@@ -206,6 +206,12 @@ class ContingencyTable:
         return np.where(is_diagonal, within, between)
 
 
+def map_to_majority(codes: np.ndarray, partition: np.ndarray) -> np.ndarray:
+    """Return, per cell, the most frequent of ``codes`` in its cluster of ``partition``."""
+    majority = ContingencyTable(codes, partition).find_majority_rows()
+    return np.append(majority, -1).astype(np.int32)[partition]
+
+
 def _find_top_two(
     groups: np.ndarray, values: np.ndarray, tie_breakers: np.ndarray, group_count: int
 ) -> tuple[np.ndarray, np.ndarray]:
