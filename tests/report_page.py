@@ -1,9 +1,12 @@
-"""Write the report, and read its tables, for the tests that need no browser."""
+"""Write the report, read its tables, and find a browser for it."""
 
 import io
 import json
+import os
+import shutil
 
 import pandas as pd
+import pytest
 from bs4 import BeautifulSoup
 
 import scstab
@@ -14,6 +17,23 @@ HOSTILE_LABELS = [
     "{a|b} {c} $x$ &amp; ü",
     '@SUM(1,"2")<!--<script>',
 ]
+CHART = "echarts.getInstanceByDom(document.getElementById('chart'))"
+LOCATE_LABELS = f"""{CHART}.getOption().series.at(-1).data.map(({{cluster, value}}) => {{
+  const box = document.getElementById("chart").getBoundingClientRect();
+  const [x, y] = {CHART}.convertToPixel("grid", value);
+  return [data.clusters[cluster].name, box.x + x, box.y + y];
+}})"""
+"""A script that returns each name on the embedding with its position in the viewport."""
+
+
+def find_browser(variable, names):
+    """Return the executable that ``variable`` requires, or else one of ``names``, or else skip."""
+    if required_name := os.environ.get(variable):
+        executable = shutil.which(required_name)
+        assert executable, f"{variable}={required_name!r} is not an executable."
+    elif not (executable := next(filter(None, map(shutil.which, names)), None)):
+        pytest.skip(f"needs {names[0]} on PATH, or its path in {variable}")
+    return executable
 
 
 def write_page(adata, directory, **options):

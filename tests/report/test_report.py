@@ -1,11 +1,13 @@
 """The page as a document. ``text/test_numbers.py`` checks its numbers."""
 
 import hashlib
+import re
 from importlib.resources import files
 
 import numpy as np
 import pandas as pd
 import pytest
+from anndata.acc import A
 from report_page import (
     HOSTILE_LABELS,
     read_csv,
@@ -14,12 +16,13 @@ from report_page import (
     rename_clusters,
     write_page,
 )
-from support import NO_PROGRESS, make_adata, make_cells, run_tool
+from support import NO_PROGRESS, add_leiden, add_neighbors, make_adata, make_cells, run_tool
 
 import scstab
 from scstab import get
 from scstab._report import clusters, embedding
 from scstab._report import page as page_module
+from scstab._text.csv import format_csv_line
 
 
 def list_section_ids(page):
@@ -88,6 +91,31 @@ def test_hostile_labels_stay_text_in_the_page_and_in_csv(scored, tmp_path):
     assert headings >= {f"Cluster {label}" for label in HOSTILE_LABELS}
     saved_labels = set(read_csv(page.select_one("[data-table=clusters]"))["cluster"])
     assert saved_labels >= {f"'{label}" if label[0] in "=@" else label for label in HOSTILE_LABELS}
+
+
+def test_saved_tables_join_lists_and_shares_with_semicolons(scored, tmp_path):
+    page = write_page(scored, tmp_path, min_jaccard=0.95)
+    fields = pd.concat(
+        read_csv(table, dtype=str).stack() for table in page.select(".table")
+    ).dropna()
+    assert not fields.str.contains(r"^(?:\['|\{|\[\]|None$)").any()
+    assert fields.str.fullmatch(r"\d: 0\.\d+; \d: 0\.\d+").any()
+    assert format_csv_line([["8", "9"], ["=A1", "x,y"], None]) == """8; 9,"'=A1; x,y","""
+
+
+@pytest.mark.parametrize(
+    ("n_pcs", "change"), [([2, 3], "fewer PCs"), ([2, 10], "fewer or more PCs"), ([10], "more PCs")]
+)
+def test_counts_say_what_they_count(adata, tmp_path, n_pcs, change):
+    add_leiden(add_neighbors(adata, use=A.obsm["X_pca"], n_pcs=6))
+    scstab.tl.representation(adata, n_pcs=n_pcs, snc=False, **NO_PROGRESS)
+    page = write_page(adata, tmp_path, min_jaccard=1)
+    cells = read_rows(page.select_one("#clusters .table"))[0]
+    runs = f"{len(n_pcs)} run{'s' * (len(n_pcs) > 1)}"
+    assert cells["Worst perturbation"] == f"recovered in 0 of {runs} with {change}"
+    assert re.search(rf" in \d of {len(n_pcs)} failed runs?$", cells["Most frequent failure"])
+    assert page.select_one(".status b").text == "Not reproducible on fixed coordinates"
+    assert page.h1.text == "Stability of leiden on fixed coordinates"
 
 
 def test_annotation_and_qc_apply_to_the_page(scored, tmp_path):
