@@ -11,7 +11,9 @@ from scipy import sparse
 from scipy.spatial.distance import pdist
 from support import add_leiden, add_neighbors, ignore_library_warnings
 
-from scstab._input.preprocessing import read_preprocessing_inputs
+from scstab._inference.preprocessing import infer_preprocessing
+from scstab._inference.stored import load_cells
+from scstab._input.preprocessing import read_preprocessing_inputs, read_stored_data
 from scstab._preprocessing.inference import infer_pipeline
 
 CELL_COUNT, GENE_COUNT, COMPONENT_COUNT = 450, 400, 8
@@ -74,6 +76,18 @@ def infer(adata, use_rep="X_pca"):
 
 def get_values(inferred):
     return {name: parameter.value for name, parameter in inferred.record.parameters.items()}
+
+
+def infer_stages(adata, use_rep="X_pca", **options):
+    return infer_preprocessing(read_stored_data(adata), use_rep, n_jobs=1, **options)
+
+
+def get_rows(pipeline):
+    return {name: row.value for name, row in pipeline.list_recipe_rows().items()}
+
+
+def run_pipeline(adata, pipeline, cell_mask=CELL_MASK):
+    return pipeline.apply(load_cells(read_stored_data(adata), pipeline).select(cell_mask))
 
 
 def assert_same_distances(actual, expected):

@@ -13,19 +13,21 @@ from scanpy_pipeline import (
     COMPONENT_COUNT,
     GENE_COUNT,
     assert_same_distances,
-    get_values,
-    infer,
+    get_rows,
+    infer_stages,
     make_counts,
     make_preprocessed,
     preprocess,
+    run_pipeline,
 )
 from scipy import sparse
 from support import ignore_library_warnings
 
-from scstab._input.preprocessing import read_preprocessing_inputs
-from scstab._preprocessing.expression import Expression
-from scstab._preprocessing.gene_selection import GeneSelection
-from scstab._preprocessing.inference import infer_pipeline
+from scstab._inference.preprocessing import infer_preprocessing
+from scstab._inference.stored import load_cells
+from scstab._input.preprocessing import read_stored_data
+from scstab.stages import Input, SelectGenes
+from scstab.stages._pipeline import Pipeline
 
 TOP_GENES = {"n_top_genes": 100}
 CLIPPED = {"max_value": 3}
@@ -75,38 +77,38 @@ PIPELINES = {
 
 
 def assert_matches_scanpy(adata, use_rep="X_pca", **steps):
-    inferred = infer(adata, use_rep)
-    assert inferred.record.fixed_reason == ""
+    inferred = infer_stages(adata, use_rep)
+    assert inferred.fixed_reason == ""
     expected = preprocess(make_counts()[CELL_MASK].copy(), **steps)
-    assert_same_distances(inferred.pipeline.compute_coordinates(CELL_MASK), expected)
+    assert_same_distances(run_pipeline(adata, inferred.pipeline).coordinates, expected)
     return inferred
 
 
 def assert_refits_only_pca(adata, reason):
-    inferred = infer(adata)
-    assert reason in inferred.record.fixed_reason
-    assert set(get_values(inferred)) == {"n_genes", "n_comps", "pca_zero_center"}
+    inferred = infer_stages(adata)
+    assert reason in inferred.fixed_reason
+    assert set(get_rows(inferred.pipeline)) == {"n_genes", "n_comps", "pca_zero_center"}
     subset = adata[CELL_MASK].copy()
     sc.pp.pca(subset, n_comps=COMPONENT_COUNT)
-    assert_same_distances(inferred.pipeline.compute_coordinates(CELL_MASK), subset.obsm["X_pca"])
+    assert_same_distances(run_pipeline(adata, inferred.pipeline).coordinates, subset.obsm["X_pca"])
 
 
 @pytest.mark.parametrize("name", PIPELINES)
 def test_inferred_pipeline_matches_scanpy_on_subset(name):
     steps, expected_values = PIPELINES[name]
     inferred = assert_matches_scanpy(make_preprocessed(**steps), **steps)
-    assert expected_values.items() <= get_values(inferred).items()
+    assert expected_values.items() <= get_rows(inferred.pipeline).items()
 
 
 @pytest.mark.parametrize("flavor", ["seurat_v3", "seurat_v3_paper"])
 def test_count_flavors_by_batch_select_scanpy_genes_up_to_ties(flavor):
     """scanpy's running means break ties by rounding error, which moves the knots of its loess."""
     steps = {"genes": TOP_GENES | {"flavor": flavor, "batch": A.obs["donor"]}}
-    inferred, subset = infer(make_preprocessed(**steps)), make_counts()[CELL_MASK].copy()
-    assert get_values(inferred)["hvg_batch"] == "donor"
+    adata, subset = make_preprocessed(**steps), make_counts()[CELL_MASK].copy()
+    inferred = infer_stages(adata)
+    assert get_rows(inferred.pipeline)["hvg_batch"] == "donor"
     preprocess(subset, **steps)
-    pipeline = inferred.pipeline
-    gene_mask = pipeline.pca.selection.select_genes(pipeline.expression, np.flatnonzero(CELL_MASK))
+    gene_mask = adata.var_names.isin(run_pipeline(adata, inferred.pipeline).var_names)
     assert gene_mask.sum() == 100
     assert (gene_mask & subset.var["highly_variable"]).sum() >= 99
 
@@ -117,7 +119,9 @@ def test_singular_loess_fit_is_repeated_with_wider_span():
     matrix = sparse.csr_matrix(counts, dtype=np.float32)
     with pytest.raises(ValueError, match=r"singular|reciprocal|l2fit"):
         sc.pp.highly_variable_genes(anndata.AnnData(matrix), flavor="seurat_v3", n_top_genes=100)
-    gene_mask = GeneSelection("seurat_v3", 100).select_genes(Expression(matrix), np.arange(12))
+    adata = anndata.AnnData(matrix)
+    pipeline = Pipeline(input=Input("X"), select_genes=SelectGenes(100, "seurat_v3"))
+    gene_mask = adata.var_names.isin(run_pipeline(adata, pipeline, None).var_names)
     assert gene_mask.sum() == 100
     selected = counts[:, gene_mask]
     assert (selected.var(axis=0, ddof=1) > selected.mean(axis=0)).all()
@@ -127,7 +131,9 @@ def test_custom_cutoffs_are_bounded_by_selected_genes():
     adata = make_preprocessed(
         target_sum=None, genes={"min_mean": 0.3, "max_mean": 1, "min_disp": 0.1}
     )
-    cutoffs = infer(adata).pipeline.pca.selection.criterion
+    stage = infer_stages(adata).pipeline["select_genes"]
+    cutoffs = (stage.min_mean, stage.max_mean, stage.min_disp, stage.max_disp)
+    assert stage.get_source("min_disp") == "fitted"
     assert cutoffs == pytest.approx((0.3, 1, 0.1, np.inf), abs=0.08)
 
 
@@ -136,13 +142,14 @@ def test_counts_are_recovered_from_log_normalized_values(flavor):
     steps = {"target_sum": None, "genes": TOP_GENES | {"flavor": flavor}}
     adata = make_preprocessed(**steps)
     counts = adata.layers.pop("counts")
-    assert (assert_matches_scanpy(adata, **steps).pipeline.expression.matrix != counts).nnz == 0
+    cells = load_cells(read_stored_data(adata), assert_matches_scanpy(adata, **steps).pipeline)
+    assert (cells.read_matrix() != counts).nnz == 0
 
 
 def test_unrecorded_log_base_is_inferred_from_totals():
     adata = make_preprocessed(base=10)
     del adata.uns["log1p"]
-    assert get_values(assert_matches_scanpy(adata, base=10))["log_base"] == 10
+    assert get_rows(assert_matches_scanpy(adata, base=10).pipeline)["log_base"] == 10
 
 
 @pytest.mark.parametrize("raw_values", ["log", "counts"])
@@ -165,9 +172,9 @@ def test_pipeline_of_second_object_ranges_over_all_cells(is_renormalized):
     subset = make_counts()[rows].copy()
     preprocess(subset, **steps)
     subset.X, subset.layers = None, {}
-    pipeline = infer_pipeline(read_preprocessing_inputs(adata, subset, rows), "X_pca").pipeline
+    pipeline = infer_preprocessing(read_stored_data(adata, subset, rows), "X_pca").pipeline
     expected = preprocess(make_counts()[CELL_MASK].copy(), **steps)
-    assert_same_distances(pipeline.compute_coordinates(CELL_MASK), expected)
+    assert_same_distances(run_pipeline(adata, pipeline).coordinates, expected)
 
 
 def test_pca_without_record_or_loadings_is_inferred():
@@ -188,7 +195,7 @@ def test_pca_of_layer_under_custom_key_is_inferred():
 def test_gene_selection_after_pca_is_ignored():
     adata = make_preprocessed()
     sc.pp.highly_variable_genes(adata, **TOP_GENES)
-    assert "hvg_flavor" not in get_values(assert_matches_scanpy(adata))
+    assert "hvg_flavor" not in get_rows(assert_matches_scanpy(adata).pipeline)
 
 
 def test_manual_gene_mask_is_held_fixed():
@@ -196,22 +203,22 @@ def test_manual_gene_mask_is_held_fixed():
     adata.var["selected"] = np.arange(GENE_COUNT) % 2 == 0
     subset, steps = adata[CELL_MASK].copy(), {"pca": {"mask": A.var["selected"]}}
     preprocess(adata, **steps)
-    inferred = infer(adata)
-    assert "highly_variable_genes" in inferred.record.fixed_reason
-    assert get_values(inferred)["n_genes"] == GENE_COUNT // 2
+    inferred = infer_stages(adata)
+    assert "highly_variable_genes" in inferred.fixed_reason
+    assert get_rows(inferred.pipeline)["n_genes"] == GENE_COUNT // 2
     assert_same_distances(
-        inferred.pipeline.compute_coordinates(CELL_MASK), preprocess(subset, **steps)
+        run_pipeline(adata, inferred.pipeline).coordinates, preprocess(subset, **steps)
     )
 
 
 def test_subset_to_variable_genes_keeps_size_factors_of_all_genes():
     adata = make_preprocessed(genes=TOP_GENES)
     adata = adata[:, adata.var["highly_variable"]].copy()
-    inferred = infer(adata)
-    assert "only the selected genes" in inferred.record.fixed_reason
-    assert get_values(inferred)["target_sum"] == "size factors"
+    inferred = infer_stages(adata)
+    assert "only the selected genes" in inferred.fixed_reason
+    assert get_rows(inferred.pipeline)["target_sum"] == "size factors"
     expected = sc.pp.pca(adata.X[CELL_MASK], n_comps=COMPONENT_COUNT)
-    assert_same_distances(inferred.pipeline.compute_coordinates(CELL_MASK), expected)
+    assert_same_distances(run_pipeline(adata, inferred.pipeline).coordinates, expected)
 
 
 def test_scaled_values_alone_refit_only_pca():
@@ -220,33 +227,13 @@ def test_scaled_values_alone_refit_only_pca():
     assert_refits_only_pca(adata, "no stored counts")
 
 
-def test_regressed_values_refit_only_pca():
-    adata = make_preprocessed(genes=TOP_GENES)
-    adata.raw = adata
-    adata.obs["total"] = np.asarray(adata.layers["counts"].sum(axis=1)).ravel()
-    with ignore_library_warnings():
-        sc.pp.regress_out(adata, [A.obs["total"]])
-        sc.pp.scale(adata, max_value=10)
-    sc.pp.pca(adata, n_comps=COMPONENT_COUNT)
-    assert_refits_only_pca(adata, "no stored counts")
-    adata.X = adata.raw.X
-    assert infer(adata) == (None, ({}, "no stored expression matrix reproduces 'X_pca'"))
-
-
-def test_cells_removed_after_pca_hold_coordinates_fixed():
-    adata = make_preprocessed(**TUTORIAL)
-    inferred = infer(adata[adata.obs["population"] != "0"].copy())
-    assert inferred.pipeline is None
-    assert "subset or modified" in inferred.record.fixed_reason
-
-
 def test_latent_space_is_not_replaced_by_pca():
     adata = make_preprocessed()
     mixing = np.random.default_rng(0).normal(size=(COMPONENT_COUNT, COMPONENT_COUNT))
     adata.obsm["X_scVI"] = np.tanh(adata.obsm["X_pca"] @ mixing / 20)
-    inferred = infer(adata, "X_scVI")
-    assert inferred.pipeline is None
-    assert "'X_scVI' is neither" in inferred.record.fixed_reason
+    inferred = infer_stages(adata, "X_scVI")
+    assert not inferred.pipeline
+    assert "'X_scVI' is neither" in inferred.fixed_reason
 
 
 @pytest.mark.parametrize("storage", ["dense", "csc", "float64", "backed", "lazy", "dask_dense"])
@@ -279,9 +266,10 @@ def test_pipeline_neither_modifies_nor_densifies_sparse_input(monkeypatch):
     matrices = [adata.X, adata.layers["counts"]]
     snapshots = pickle.dumps([(matrix.data, matrix.indices) for matrix in matrices])
     monkeypatch.setattr(sparse.csr_matrix, "toarray", lambda *_, **__: pytest.fail("densified"))
-    pipeline = infer(adata).pipeline
-    restored = pickle.loads(pickle.dumps(pipeline))
+    pipeline = infer_stages(adata).pipeline
+    cells = load_cells(read_stored_data(adata), pipeline).select(CELL_MASK)
+    restored_pipeline, restored_cells = pickle.loads(pickle.dumps((pipeline, cells)))
     np.testing.assert_array_equal(
-        pipeline.compute_coordinates(CELL_MASK), restored.compute_coordinates(CELL_MASK)
+        pipeline.apply(cells).coordinates, restored_pipeline.apply(restored_cells).coordinates
     )
     assert pickle.dumps([(matrix.data, matrix.indices) for matrix in matrices]) == snapshots

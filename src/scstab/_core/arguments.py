@@ -53,6 +53,12 @@ def validate_fraction(name: str, value: Any) -> float:
     return float(value)
 
 
+def validate_boolean(name: str, value: Any) -> bool:
+    if not isinstance(value, bool):
+        raise ValueError(f"{name} must be True or False, not {value!r}.")
+    return value
+
+
 def validate_string(name: str, value: Any) -> str:
     if not isinstance(value, str) or not value:
         raise ValueError(f"{name} must be a name, as a string, not {value!r}.")

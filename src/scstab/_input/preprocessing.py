@@ -13,10 +13,11 @@ from .._core.arrays import load_dense, load_into_memory
 from .._core.labels import encode_labels
 from .._core.messages import format_count
 from .._core.threads import split_range
-from .._io.slots import get_recorded_params, read_column, read_setting
+from .._inference import stored
+from .._io.slots import get_recorded_params, has_matrix, read_column, read_setting
 from .._preprocessing.gene_selection import BatchColumn
 from .._preprocessing.inputs import PCARecord, PreprocessingInputs, StoredMatrix, ValueKind
-from .columns import list_label_columns, read_labels
+from .columns import list_label_columns, read_labels, read_user_obs
 from .counts import SAMPLED_CELL_COUNT, are_counts, format_source_name, list_expression_sources
 from .representations import get_representation, list_obsm_representations
 
@@ -24,6 +25,87 @@ _MAX_LOG_VALUE = 30
 """Larger values are not logarithms of expression."""
 _ENTRIES_PER_BLOCK = 4_000_000
 _MIN_MEAN_BATCH_SIZE = 10
+
+
+def read_stored_data(
+    adata: AnnData, subset: AnnData | None = None, rows: np.ndarray | None = None
+) -> stored.StoredData:
+    """Return what ``adata``, or a ``subset`` of its cells, stores about its preprocessing.
+
+    ``subset`` has the cells ``rows``. It supplies the coordinates, the loadings and scanpy's
+    records, while the matrices and the ``.obs`` columns are always those of ``adata``.
+    """
+    records = adata if subset is None else subset
+    var = load_into_memory(records.var)
+    batch_counts, log_record = var.get("highly_variable_nbatches"), records.uns.get("log1p")
+    names = list_obsm_representations(records)
+    return stored.StoredData(
+        cell_count=adata.n_obs,
+        rows=np.arange(adata.n_obs) if rows is None else rows,
+        widths={name: get_representation(records, name).shape[1] for name in names},
+        read_coordinates=partial(_read_finite_coordinates, records),
+        read_pca_record=partial(_read_record, records),
+        matrices=_read_matrices(adata, records.var_names),
+        read_gene_lists=cache(partial(_read_gene_lists, records, var)),
+        read_obs=cache(partial(read_user_obs, adata)),
+        uns=records.uns,
+        log_base=None if log_record is None else float(read_setting(log_record, "base") or np.e),
+        hvg_flavor=read_setting(records.uns.get("hvg", {}), "flavor"),
+        hvg_batch_count=0 if batch_counts is None else int(batch_counts.fillna(0).max()),
+    )
+
+
+def _read_record(adata: AnnData, key: str) -> stored.PCARecord:
+    is_default_key = key == "X_pca" and key not in adata.uns
+    uns_key, varm_key = ("pca", "PCs") if is_default_key else (key, key)
+    params = get_recorded_params(adata, uns_key)
+    variances = load_into_memory(adata.uns[uns_key].get("variance")) if params else None
+    mask, loadings = read_setting(params, "mask_var"), adata.varm.get(varm_key)
+    has_loadings = loadings is not None and loadings.shape[1:] >= adata.obsm[key].shape[1:]
+    gene_list = f"var.{mask if isinstance(mask, str) else 'highly_variable'}"
+    return stored.PCARecord(
+        f"varm.{varm_key}" if has_loadings else gene_list,
+        np.nan_to_num(load_dense(loadings).astype(float)) if has_loadings else None,
+        None if variances is None else np.asarray(variances, float),
+        read_setting(params, "zero_center"),
+    )
+
+
+def _read_gene_lists(adata: AnnData, var: pd.DataFrame) -> dict[str, np.ndarray]:
+    lists = {
+        f"var.{name}": column.isin([True]).to_numpy()
+        for name, column in var.items()
+        if (column.isin([True, False]) | column.isna()).all()
+    }
+    for key in adata.varm:
+        if (values := load_dense(adata.varm[key])).ndim == 2 and values.dtype.kind == "f":
+            lists[f"varm.{key}"] = np.nan_to_num(values).any(axis=1)
+    return lists | {"var_names": np.ones(len(var), bool)}
+
+
+def _read_matrices(adata: AnnData, var_names: pd.Index) -> dict[str, stored.StoredMatrix]:
+    slots = {
+        f"layers.{name}": (adata.layers[name], adata.var_names) for name in adata.layers if name
+    }
+    if adata.raw is not None:
+        slots["raw.X"] = (adata.raw.X, adata.raw.var_names)
+    if has_matrix(adata):
+        slots["X"] = (adata.X, adata.var_names)
+    matrices = {}
+    for slot, (values, names) in slots.items():
+        sample = load_into_memory(values[:SAMPLED_CELL_COUNT])
+        if sample.dtype.kind not in "fiu" or not np.isfinite(entries := _get_entries(sample)).all():
+            continue
+        is_signed = bool((entries < 0).any())
+        read = load_dense if is_signed and not sparse.issparse(sample) else read_sparse_matrix
+        matrices[slot] = stored.StoredMatrix(
+            names,
+            _locate_genes(var_names, names),
+            are_counts(entries),
+            None if is_signed else read_sparse_matrix(sample),
+            cache(partial(read, values)),
+        )
+    return matrices
 
 
 def read_preprocessing_inputs(

@@ -2,6 +2,26 @@
 
 from ._base import Stage, register
 from ._cells import Cells
+from ._corrections import Combat, RegressOut
+from ._evidence import Evidence
+from ._gene_selection import SelectGenes
 from ._harmony import Harmony
+from ._normalization import Input, Normalize, Transform
+from ._pca import PCA
+from ._scale import Scale
 
-__all__ = ["Cells", "Harmony", "Stage", "register"]
+__all__ = [
+    "PCA",
+    "Cells",
+    "Combat",
+    "Evidence",
+    "Harmony",
+    "Input",
+    "Normalize",
+    "RegressOut",
+    "Scale",
+    "SelectGenes",
+    "Stage",
+    "Transform",
+    "register",
+]
