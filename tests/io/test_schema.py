@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from copy import deepcopy
 
+import numpy as np
 import pandas as pd
 import scanpy as sc
 from support import NO_PROGRESS, add_leiden, add_neighbors
@@ -40,6 +41,25 @@ def test_stored_keys_equal_declared_keys(counts):
     counts.var["symbol"] = counts.var_names
     scstab.tl.set_reference(counts, "leiden_R", restrict_to=restriction)
     scstab.tl.n_neighbors(counts, "leiden_R", **NO_PROGRESS)
+    cells = np.arange(counts.n_obs)
+    design = {
+        "sample": cells % 12,
+        "stage": cells % 3,
+        "pair": cells % 12 // 3,
+        "age": cells % 12 % 5,
+    }
+    counts.obs = counts.obs.assign(**design)
+    scstab.tl.differential_expression(
+        counts,
+        sample="sample",
+        condition="stage",
+        groups=[0, 1, 2],
+        paired_by="pair",
+        covariates="age",
+        annotation="population",
+        min_cells=1,
+        gene_symbols="symbol",
+    )
     scstab.tl.markers(counts, annotation="population", gene_symbols="symbol")
     scstab.tl.snc(counts, local=True, n_draws=5)
     scstab.tl.resolution_sweep(

@@ -1,8 +1,9 @@
 """The registry of analyses."""
 
 from .composition.analysis import Composition
+from .differential_expression.analysis import DifferentialExpression
 from .interface import Analysis
 from .markers.analysis import Markers
 
-ANALYSES: list[type[Analysis]] = [Composition, Markers]
+ANALYSES: list[type[Analysis]] = [DifferentialExpression, Composition, Markers]
 """In the order of their findings, methods sentences and report sections."""

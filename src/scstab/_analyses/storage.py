@@ -38,8 +38,8 @@ def save_analysis(
 ) -> AnnData | None:
     """Store ``entry``, an analysis of ``result``, which may have an annotation applied.
 
-    It is stale once the result is, or once the runs, the annotation or the ``.obs`` ``columns``
-    change. Items of ``entry["params"]`` that are ``None`` are omitted.
+    It is stale once the result is, or once the runs, the annotation or any value in the ``.obs``
+    ``columns`` change. Items of ``entry["params"]`` that are ``None`` are omitted.
     """
     params = {**entry.get("params", {}), "annotation": result.annotation}
     run_sets = build_run_sets(result)
@@ -48,7 +48,7 @@ def save_analysis(
     bookkeeping = {
         "params": {key: value for key, value in params.items() if value is not None},
         "fingerprints": compute_fingerprints(
-            adata, labels=[result.annotation, *columns], runs=stored_result.runs_fingerprint
+            adata, labels=[result.annotation], values=columns, runs=stored_result.runs_fingerprint
         ),
         "partition": compute_digest(result.labels.codes),
         "runs": {key: getattr(run_sets, key) for key in RUN_SET_KEYS},

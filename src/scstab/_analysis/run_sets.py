@@ -89,3 +89,13 @@ def compute_median(values: np.ndarray) -> np.ndarray:
     ordered = np.vstack([ordered, np.full(values.shape[1], np.nan)])  # the median of no values
     columns = np.arange(values.shape[1])
     return (ordered[(counts - 1) // 2, columns] + ordered[counts // 2, columns]) / 2
+
+
+def adjust_p_values(p: np.ndarray) -> np.ndarray:
+    """Return Benjamini and Hochberg's q, ignoring NaN. scipy is slow for short arrays."""
+    tested_count = np.count_nonzero(~np.isnan(p))
+    descending = np.argsort(p)[:tested_count][::-1]
+    ranks = np.arange(tested_count, 0, -1)
+    q = np.full_like(p, np.nan)
+    q[descending] = np.minimum.accumulate(p[descending] * tested_count / ranks)
+    return q

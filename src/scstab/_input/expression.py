@@ -1,4 +1,4 @@
-"""Read the expression matrix and the gene names for a marker test."""
+"""Read the expression or the counts, and the gene names, for a test of each gene."""
 
 from collections.abc import Mapping
 from typing import Any, NamedTuple
@@ -8,8 +8,9 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from .._core.arrays import load_into_memory
-from .._core.messages import quote_names
+from .._core.arguments import validate_string
+from .._core.arrays import load_dense, load_into_memory
+from .._core.messages import join_words, quote_names
 from .._core.threads import split_range
 from .counts import are_counts, format_source_name, list_expression_sources, looks_like_counts
 
@@ -77,6 +78,53 @@ def _restore_zeros(block: np.ndarray) -> sparse.csc_matrix:
     lowest = block.min(axis=0)
     were_zeros = np.isfinite(lowest) & (lowest < 0) & ((block == lowest).mean(axis=0) > 0.25)
     return sparse.csc_matrix(block - np.where(were_zeros, lowest, 0))
+
+
+def find_counts_source(adata: AnnData, layer: str | None) -> ExpressionSource:
+    """Return ``layer``, or else the matrix whose leading cells are counts."""
+    matrices = list_expression_sources(adata)
+    layers = [ExpressionSource(name, False) for name in adata.layers if name]
+    defaults = [
+        ExpressionSource(*slot) for slot in (("counts", False), (None, False), (None, True))
+    ]
+    examined = [
+        source
+        for source in dict.fromkeys([*defaults, *layers])
+        if format_source_name(*source) in matrices
+    ]
+    if layer is not None:
+        if (source := ExpressionSource(validate_string("layer", layer), False)) not in layers:
+            raise ValueError(f"This object has no {source}. Omit layer= to search for the counts.")
+        return source
+    found = [s for s in examined if looks_like_counts(matrices[format_source_name(*s)])]
+    if not found:
+        slots = join_words(map(str, examined)) or "no matrix, since the object has none"
+        raise ValueError(
+            f"No raw counts were found. Examined: {slots}. Store them in layers['counts']."
+        )
+    if len(found) > 1 and found[0] not in defaults:
+        raise ValueError(
+            f"{join_words(map(str, found))} all contain counts. Pass the total counts as layer=."
+        )
+    return found[0]
+
+
+def read_count_matrix(adata: AnnData, source: ExpressionSource) -> sparse.csr_matrix:
+    """Return the counts as CSR, without a copy if they are. A dense matrix is read in blocks."""
+    stored = list_expression_sources(adata)[format_source_name(*source)]
+    if sparse.issparse(load_into_memory(stored[:1])):
+        counts = sparse.csr_matrix(load_into_memory(stored))
+    else:
+        blocks = split_range(adata.n_obs, max(1, _BLOCK_ENTRIES // stored.shape[1]))
+        dtype = np.promote_types(stored.dtype, np.float32)
+        parts = [sparse.csr_matrix(load_dense(stored[a:b]).astype(dtype)) for a, b in blocks]
+        counts = sparse.vstack(parts, format="csr")
+    spans = split_range(counts.nnz, _BLOCK_ENTRIES)
+    if not all(are_counts(counts.data[start:stop]) for start, stop in spans):
+        raise ValueError(
+            f"{source} has negative or fractional values. Pass the raw counts as layer=."
+        )
+    return counts
 
 
 def make_gene_names(var: pd.DataFrame) -> pd.Index:

@@ -9,7 +9,7 @@ from scipy import sparse
 
 from .._core.arrays import compute_digest, load_dense
 from .._core.staleness import Staleness
-from .slots import find_representation, read_adjacency, read_codes, read_setting
+from .slots import find_representation, read_adjacency, read_codes, read_column, read_setting
 
 type Fingerprints = Mapping[str, Any]
 
@@ -18,6 +18,7 @@ def compute_fingerprints(
     adata: AnnData,
     *,
     labels: Iterable[str | None] = (),
+    values: Iterable[str | None] = (),
     graphs: Iterable[str | None] = (),
     representations: Iterable[str | None] = (),
     scored: np.ndarray | None = None,
@@ -25,11 +26,17 @@ def compute_fingerprints(
 ) -> dict[str, Any]:
     """Return the digests of the named ``.obs``, ``.obsp`` and ``.obsm`` entries that exist.
 
+    Of the columns ``labels`` only the partition counts, and of the columns ``values`` each value.
     ``scored`` has label codes that are stored per cell, so their digest detects reordered cells.
     ``runs`` is the fingerprint of the runs that an analysis used.
     """
     fingerprints: dict[str, Any] = {"n_obs": adata.n_obs}
-    names_by_part = {"labels": labels, "graphs": graphs, "representations": representations}
+    names_by_part = {
+        "labels": labels,
+        "values": values,
+        "graphs": graphs,
+        "representations": representations,
+    }
     for part, names in names_by_part.items():
         digest_entry = _DIGEST_FUNCTIONS[part]
         digests = {name: digest_entry(adata, name) for name in sorted(filter(None, set(names)))}
@@ -65,7 +72,7 @@ def check_staleness(
         )
 
     return Staleness(
-        labels=list_changed("labels"),
+        labels=tuple(dict.fromkeys(list_changed("labels") + list_changed("values"))),
         graphs=list_changed("graphs"),
         representations=list_changed("representations"),
         runs=runs_changed,
@@ -75,6 +82,13 @@ def check_staleness(
 def _digest_labels(adata: AnnData, name: str) -> str:
     codes = read_codes(adata, name)
     return "" if codes is None else compute_digest(codes)
+
+
+def _digest_values(adata: AnnData, name: str) -> str:
+    if name not in adata.obs.columns:
+        return ""
+    codes, values = read_column(adata, name).factorize()
+    return compute_digest(codes.astype(np.int64), repr(list(map(str, values))))
 
 
 def _digest_graph(adata: AnnData, name: str) -> str:
@@ -95,6 +109,7 @@ def _digest_representation(adata: AnnData, name: str) -> str:
 
 _DIGEST_FUNCTIONS = {
     "labels": _digest_labels,
+    "values": _digest_values,
     "graphs": _digest_graph,
     "representations": _digest_representation,
 }

@@ -76,6 +76,7 @@ _FINGERPRINTS = _declare(
     "scored",
     "runs",
     labels=_DIGEST_LIST,
+    values=_DIGEST_LIST,
     graphs=_DIGEST_LIST,
     representations=_DIGEST_LIST,
 )

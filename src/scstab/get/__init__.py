@@ -7,6 +7,7 @@ from ._boundaries import boundaries
 from ._cells import cells, disagreement
 from ._clusters import clusters, flow, pairs
 from ._composition import composition
+from ._differential_expression import differential_expression
 from ._markers import markers
 from ._merged import merged
 from ._partitions import partitions
@@ -21,6 +22,7 @@ __all__ = [
     "cells",
     "clusters",
     "composition",
+    "differential_expression",
     "disagreement",
     "findings",
     "flow",

@@ -15,7 +15,12 @@ from ._metadata import add_stale_flag, attach_metadata
 
 @accept_accessors
 def partitions(
-    adata: AnnData, key: SlotKey | None = None, *, matched: bool = False, controls: bool = False
+    adata: AnnData,
+    key: SlotKey | None = None,
+    *,
+    matched: bool = False,
+    annotation: SlotKey | None = None,
+    controls: bool = False,
 ) -> pd.DataFrame:
     """Each cell's cluster in each run, wherever it is stored. NaN where the cell was in none.
 
@@ -26,6 +31,8 @@ def partitions(
     matched
         Give each run's clusters the name of the reference cluster that most of their cells came
         from. The parts of a split cluster then share a name.
+    annotation
+        An ``.obs`` column of cell types. Each run's clusters take their cells' majority label.
     controls
         Include the controls.
 
@@ -39,15 +46,15 @@ def partitions(
     """
     key = find_result_key(adata, key, [ResultType.STABILITY, ResultType.SWEEP])
     if key in list_result_keys(adata, ResultType.SWEEP):
-        if matched or controls:
-            raise ValueError("A sweep has no reference: leave out matched= and controls=.")
+        if matched or controls or annotation is not None:
+            raise ValueError("A sweep has no reference: omit matched=, annotation= and controls=.")
         staleness = open_entry(adata, key, ResultType.SWEEP).staleness
         table = read_sweep_partitions(adata, key)
         return add_stale_flag(table, staleness, {"key": key}, in_header=True)
-    result = open_result(adata, key, per_cell=True)
+    result = open_result(adata, key, annotation=annotation, per_cell=True)
     runs = result.runs.index if controls else result.list_runs(*result.perturbations)
     columns = {run: result.get_partition(run) for run in runs}
-    if matched:
+    if matched and annotation is None:
         columns = {
             run: relabel_by_majority(result.labels, partition.codes)
             for run, partition in columns.items()

@@ -12,6 +12,7 @@ from ._agreement import agreement
 from ._cluster import cluster
 from ._clusters import clusters
 from ._composition import composition
+from ._differential_expression import differential_expression
 from ._embedding import embedding, snc
 from ._flow import flow
 from ._grid_search import grid_search
@@ -28,6 +29,7 @@ __all__ = [
     "cluster",
     "clusters",
     "composition",
+    "differential_expression",
     "embedding",
     "flow",
     "grid_search",

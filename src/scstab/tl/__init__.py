@@ -2,6 +2,7 @@
 
 from ._clear import clear
 from ._compare import compare
+from ._differential_expression import differential_expression
 from ._integration_seed import integration_seed
 from ._leave_out import leave_out
 from ._markers import markers
@@ -19,6 +20,7 @@ from ._thin_counts import thin_counts
 __all__ = [
     "clear",
     "compare",
+    "differential_expression",
     "grid_search",
     "integration_seed",
     "leave_out",

@@ -9,6 +9,7 @@ import pandas as pd
 from ..._analysis.boundaries import Boundaries
 from ..._analysis.matching import MatchedPartition, match_reference, match_run
 from ..._analysis.result import Result
+from ..._analysis.run_sets import adjust_p_values
 from ..._core.messages import emit_warning, format_count
 from ..._core.states import Separation
 from ..._core.threads import split_range
@@ -32,13 +33,7 @@ class ShareComparison(NamedTuple):
 
     @property
     def q(self) -> np.ndarray:
-        """The Benjamini-Hochberg adjusted p-values. scipy's function is slow for short arrays."""
-        tested_count = np.count_nonzero(~np.isnan(self.p))
-        descending = np.argsort(self.p)[:tested_count][::-1]
-        ranks = np.arange(tested_count, 0, -1)
-        q = np.full_like(self.p, np.nan)
-        q[descending] = np.minimum.accumulate(self.p[descending] * tested_count / ranks)
-        return q
+        return adjust_p_values(self.p)
 
 
 class Outcomes(NamedTuple):
