@@ -21,7 +21,8 @@ CHART = "echarts.getInstanceByDom(document.getElementById('chart'))"
 LOCATE_LABELS = f"""{CHART}.getOption().series.at(-1).data.map(({{cluster, value}}) => {{
   const box = document.getElementById("chart").getBoundingClientRect();
   const [x, y] = {CHART}.convertToPixel("grid", value);
-  return [data.clusters[cluster].name, box.x + x, box.y + y];
+  const {{clusters}} = JSON.parse(document.getElementById("embedding-data").textContent);
+  return [clusters[cluster].name, box.x + x, box.y + y];
 }})"""
 """A script that returns each name on the embedding with its position in the viewport."""
 

@@ -431,7 +431,8 @@ def list_composition_tokens(row):
 def check_overview(case, page):
     check_finding(case, " ".join(paragraph.text for paragraph in page.select("#answer p")))
     for item in page.select("#findings li"):
-        check_finding(case, item.text)
+        if item.text != page.select_one("#composition > p").text:  # checked with its section
+            check_finding(case, item.text)
     element = page.select_one("[data-table=clusters]")
     check_table(
         element,
@@ -501,18 +502,16 @@ def check_cluster_sections(case, page, destinations, composition):
 
 def check_composition_sentences(page, composition):
     significant = composition[composition["q"] < 0.05]
-    opening, *sentences = (item.text for item in page.select("#composition li"))
+    opening, *sentences = re.split(r"(?<=\.) ", page.select_one("#composition > p").text)
     assert_tokens(
         opening, [len(significant), composition["q"].count(), 0.05] if len(significant) else [0.05]
     )
     significant = significant.sort_values("n_significant", ascending=False, kind="stable")
     expected = []
     for _, rows in significant.groupby("higher_in"):
-        for row in rows.itertuples():
-            expected.append(row.Index)
-            expected += [row.n_significant, row.n_runs] if row.n_significant < row.n_runs else []
-            expected += [row.n_absent] if row.n_absent else []
-            expected += [row.n_not_recovered] if row.n_not_recovered else []
+        columns = ["n_significant", "n_runs", "n_absent", "n_not_recovered"]
+        for counts, alike in rows.groupby(columns, sort=False):
+            expected += [*alike.index, *counts[:2], *filter(None, counts[2:])]
     assert_tokens(" ".join(text for text in sentences if text.startswith("Higher")), expected)
 
 
