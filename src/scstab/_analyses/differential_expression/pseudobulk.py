@@ -12,10 +12,10 @@ from ..._analysis.matching import MatchedPartition, find_unrecovered, match_run
 from ..._analysis.recovery import Recovery
 from ..._analysis.result import Result
 from ..._analysis.run_sets import RunSets, adjust_p_values, build_run_sets
-from ..._analysis.scoring import map_to_majority
 from ..._core.messages import format_count
 from ..._core.threads import map_in_threads
 from ..._input.design import MIN_SAMPLES_PER_GROUP, Design, ModelMatrices
+from ...metrics._contingency import map_to_majority
 from ..storage import add_cluster_codes
 from .voom import fit_voom, select_genes
 
@@ -183,7 +183,7 @@ def _match_clusters(result: Result, run: str) -> MatchedPartition:
     """Match as ``match_run`` does. A named label is absent unless it names its own match."""
     partition = match_run(result, run)
     if result.noun == "label":
-        majorities = map_to_majority(result.labels, partition.codes)
+        majorities = map_to_majority(result.labels.codes, partition.codes)
         owners = np.full(len(partition.names) + 1, -1)
         owners[partition.codes] = majorities
         partition.matches[owners[partition.matches] != np.arange(len(partition.matches))] = -1
