@@ -1,9 +1,9 @@
-"""The time of ``scstab.report`` against an earlier release, and the size of the page.
+"""The CPU time of ``scstab.report`` and of each plot, against an earlier release.
 
     python benchmarks/report.py RELEASED_SOURCE [DATASET ...] [--cache DIRECTORY]
 
-RELEASED_SOURCE is the ``src`` directory of the release. Each version scores the same clustering,
-and then reports on its result in a new process. Imports are not timed.
+RELEASED_SOURCE is the ``src`` directory of the release. Both versions read the result that the
+release wrote, each in a new process. A plot's time includes saving it. Imports are not timed.
 """
 
 import argparse
@@ -11,7 +11,6 @@ from functools import partial
 from importlib import import_module
 from pathlib import Path
 from tempfile import TemporaryDirectory
-from typing import NamedTuple
 
 import anndata
 from common import (
@@ -24,63 +23,47 @@ from common import (
 )
 
 CURRENT_SOURCE = Path(__file__).resolve().parent.parent / "src"
-DATASETS = ["melanoma_16k", "cytof_160k"]
+DATASETS = ["melanoma_16k"]
+PLOTS = ["overview", "cluster", "clusters", "agreement", "scores", "embedding", "flow", "pairs"]
 
 
-class Timing(NamedTuple):
-    seconds: float
-    cpu_seconds: float
-    megabytes: float
-
-
-def write_clustering(dataset: str, path: Path) -> None:
+def write_scores(dataset: str, path: Path) -> None:
     import scanpy as sc
 
     adata = cluster_cells(load_dataset(dataset))
-    adata.obsm["embedding"] = sc.pp.pca(adata.obsm[get_representation_key(adata)], n_comps=2)
+    adata.obsm["X_umap"] = sc.pp.pca(adata.obsm[get_representation_key(adata)], n_comps=2)
+    import_module("scstab").tl.stability(adata, "leiden", snc=False, engine="fast", progress=False)
     adata.write_h5ad(path)
 
 
-def write_scores(clustered_path: Path, scored_path: Path) -> None:
-    adata = anndata.read_h5ad(clustered_path)
-    import_module("scstab").tl.stability(adata, "leiden", snc=False, engine="fast", progress=False)
-    adata.write_h5ad(scored_path)
+def time_outputs(path: Path, repeats: int) -> dict[str, float]:
+    """Return the median CPU time of each output, in seconds."""
+    import matplotlib.pyplot as plt
 
-
-def time_report(scored_path: Path, repeats: int) -> list[Timing]:
     import_module("scanpy")
-    report, adata = import_module("scstab").report, anndata.read_h5ad(scored_path)
-    page_path, timings = scored_path.with_suffix(".html"), []
-    for _ in range(repeats):
-        seconds, cpu_seconds = time_call(partial(report, adata, page_path, basis="embedding"))
-        timings.append(Timing(seconds, cpu_seconds, page_path.stat().st_size / 1e6))
-    return timings
+    scstab, adata = import_module("scstab"), anndata.read_h5ad(path)
 
+    def save_plot(name: str) -> None:
+        getattr(scstab.pl, name)(adata, *([0] if name == "cluster" else []), show=False)
+        plt.savefig(path.with_suffix(".png"))
+        plt.close()
 
-def time_versions(
-    dataset: str, released_source: Path, repeats: int, directory: Path
-) -> list[tuple[Timing, Timing]]:
-    """Return the released and the current version's timing, for each repeat."""
-    if not (clustered_path := directory / f"{dataset}.h5ad").exists():
-        write_clustering(dataset, clustered_path)
-    timings = []
-    for version, source in (("released", released_source), ("current", CURRENT_SOURCE)):
-        if not (scored_path := directory / f"{dataset}_{version}.h5ad").exists():
-            call_with_source(source, write_scores, clustered_path, scored_path)
-        timings.append(call_with_source(source, time_report, scored_path, repeats))
-    return list(zip(*timings, strict=True))
+    calls = {"report": partial(scstab.report, adata, path.with_suffix(".html"))}
+    calls |= {f"pl.{name}": partial(save_plot, name) for name in PLOTS}
+    return {name: time_call(call, repeats)[1] for name, call in calls.items()}
 
 
 def compare_versions(dataset: str, options: argparse.Namespace, directory: Path) -> None:
-    source = options.released_source.resolve()
-    for released, current in time_versions(dataset, source, options.repeats, directory):
-        print(
-            f"| `{dataset}` | {released.seconds:.2f} s | {current.seconds:.2f} s "
-            f"| {released.seconds / current.seconds:.1f}× "
-            f"| {released.cpu_seconds:.2f} / {current.cpu_seconds:.2f} s "
-            f"| {released.megabytes:.1f} / {current.megabytes:.1f} MB |",
-            flush=True,
-        )
+    released_source = options.released_source.resolve()
+    if not (path := directory / f"{dataset}.h5ad").exists():
+        call_with_source(released_source, write_scores, dataset, path)
+    released, current = (
+        call_with_source(source, time_outputs, path, options.repeats)
+        for source in (released_source, CURRENT_SOURCE)
+    )
+    for name, seconds in current.items():
+        times = f"{released[name]:.2f} s | {seconds:.2f} s | {released[name] / seconds:.2f}×"
+        print(f"| `{dataset}` | `{name}` | {times} |", flush=True)
 
 
 if __name__ == "__main__":
@@ -93,7 +76,7 @@ if __name__ == "__main__":
     if not (arguments.released_source / "scstab").is_dir():
         parser.error(f"{arguments.released_source} does not contain the package scstab.")
     print(describe_machine())
-    print("| Dataset | Released | Current | Ratio | CPU time | Page |\n|---|--:|--:|--:|--:|--:|")
+    print("| Dataset | Output | Released | Current | Ratio |\n|---|---|--:|--:|--:|")
     with TemporaryDirectory() as temporary_directory:
         cache_directory = arguments.cache or Path(temporary_directory)
         cache_directory.mkdir(parents=True, exist_ok=True)

@@ -118,7 +118,11 @@ def test_agreement_groups_results_by_perturbation(scored):
     run_tool("seed", add_leiden(scored, resolution=0.3, out=A.obs["coarse"]), "coarse")
     run_tool("seed", scored, "leiden")
     ax = pl.agreement(scored, ["leiden", "coarse"], show=False)
-    assert list_row_labels(ax)[-3:] == ["seed", "leiden", "coarse"]
+    assert list_row_labels(ax)[-3:] == [
+        "seed",
+        "leiden (on fixed coordinates)",
+        "coarse (on fixed coordinates)",
+    ]
     assert_legible(ax)
     assert {"resolution 0.8", "seed 2", "subsampling, 80%"} <= set(
         list_row_labels(pl.agreement(scored, "leiden", by="value", show=False))
@@ -157,10 +161,18 @@ def test_overview_starts_with_the_verdict_at_its_thresholds(scored):
 
 
 @pytest.mark.parametrize("plot", [pl.overview, pl.clusters, partial(pl.cluster, name=0)])
-def test_verdict_on_fixed_coordinates_says_so(scored, counts, plot):
+def test_verdict_on_fixed_coordinates_says_so(scored, plot):
     assert "reproducible on fixed coordinates" in words(plot(scored, show=False))
+
+
+@pytest.mark.parametrize("plot", [pl.agreement, pl.scores, pl.embedding, pl.pairs, pl.between_runs])
+def test_title_on_fixed_coordinates_says_so(scored, plot):
+    assert "(on fixed coordinates)" in words(plot(scored, show=False))
+
+
+def test_title_has_no_qualifier_if_the_preprocessing_was_rerun(counts):
     scstab.tl.subsample(counts, n_runs=2, progress=False)
-    assert "fixed coordinates" not in words(plot(counts, show=False))
+    assert "fixed coordinates" not in words(pl.clusters(counts, show=False))
 
 
 def test_scores_has_one_row_per_category(scored):

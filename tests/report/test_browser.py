@@ -262,7 +262,7 @@ def test_saved_figures_have_a_title_and_their_own_file_name(page, clusters):
         "leiden_agreement.svg",
         f"leiden_UMAP_cluster_{name}_coloured_by_cell_score.svg",
     ]
-    assert "Agreement of each run with leiden" in read_svg_texts(downloads[1].path())
+    assert "Agreement of each run with leiden" in " ".join(read_svg_texts(downloads[1].path()))
     title = {page.title(), f"UMAP, cluster {name}, coloured by cell score"}
     assert title <= read_svg_texts(downloads[2].path())
 

@@ -93,9 +93,9 @@ function createCellSeries({ colour, opacity, cells }, symbolSize) {
 
 /** Return a series with the clusters' names at their medians. Of many, only the selected one. */
 function createLabelSeries(selected) {
-  const hasRoom = data.clusters.map(({ name }) => name).join("").length <= MAX_LABEL_CHARACTERS;
+  const showsAllLabels = data.clusters.map(({ name }) => name).join("").length <= MAX_LABEL_CHARACTERS;
   const indices = [...cellsByCluster.keys()].filter(
-    (index) => index >= 0 && (hasRoom || index === selected),
+    (index) => index >= 0 && (showsAllLabels || index === selected),
   );
   return {
     type: "scatter",

@@ -26,10 +26,10 @@ _PERTURBATION_NAMES = {
 _CHANGES = {
     "resolution": "another resolution",
     "representation": "another representation",
-    "n_neighbors": "another number of neighbours",
+    "number of neighbours": "another number of neighbours",
     "seed": "another seed",
-    "integration_seed": "another seed for Harmony",
-    "thin_counts": "lower sequencing depth",
+    "Harmony's seed": "another seed for Harmony",
+    "sequencing depth": "lower sequencing depth",
 }
 _RUN_TEMPLATES = {
     "use_rep": "representation {}",
@@ -52,20 +52,27 @@ def format_perturbation(result: Result, name: str) -> str:
         groupby = result.runs["parameter"][result.list_runs(name)[0]]
         if name == f"leave_out_{slugify(groupby)}":
             return f"leaving out one {groupby}"
+    if name == "representation" and info:
+        return _format_representation(result, result.runs.loc[result.list_runs(name)])
     return _PERTURBATION_NAMES.get(name, name)
+
+
+def _format_representation(result: Result, runs: pd.DataFrame) -> str:
+    """Return a phrase such as "fewer PCs" if ``runs`` change only the number of dimensions."""
+    if not (recipe := result.recipe) or (runs["parameter"] != "n_pcs").any():
+        return "representation"
+    is_fewer = runs["value"].astype(int) < recipe.n_pcs
+    amount = "fewer" if is_fewer.all() else "fewer or more" if is_fewer.any() else "more"
+    return f"{amount} {'PCs' if 'pca' in str(recipe.use_rep).lower() else 'dimensions'}"
 
 
 def format_change(result: Result, perturbation: str) -> str:
     """Return the phrase that completes "runs with" for ``perturbation``, such as "fewer PCs"."""
-    runs, recipe = result.runs.loc[result.list_runs(perturbation)], result.recipe
     if result.perturbation_info[perturbation].kind == PerturbationKind.LEAVE_OUT:
-        return f"one {truncate_text(runs['parameter'].iloc[0])} left out"
-    if recipe and recipe.n_pcs and (runs["parameter"] == "n_pcs").all():
-        noun = "PCs" if "pca" in str(recipe.use_rep).lower() else "dimensions"
-        is_fewer = runs["value"].astype(int) < recipe.n_pcs
-        amount = "fewer" if is_fewer.all() else "fewer or more" if is_fewer.any() else "more"
-        return f"{amount} {noun}"
-    return _CHANGES.get(perturbation) or truncate_text(format_perturbation(result, perturbation))
+        groupby = result.runs["parameter"][result.list_runs(perturbation)[0]]
+        return f"one {truncate_text(groupby)} left out"
+    name = format_perturbation(result, perturbation)
+    return _CHANGES.get(name) or truncate_text(name)
 
 
 def format_recovery(recovered_count: int, run_count: int, change: str = "") -> str:

@@ -1,6 +1,7 @@
 """The agreement of each run with the reference."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import NamedTuple
 
@@ -20,6 +21,7 @@ from .._text.names import format_perturbation, format_run
 from . import _style
 from ._labels import (
     RUN_SCORE_LABELS,
+    append_scope,
     format_reference,
     list_caveats,
     truncate_names,
@@ -90,7 +92,10 @@ def draw_agreement(
             row.rename(prefix + truncate_text(format_run(result, str(run)), 30))
             for run, row in table.iterrows()
         ]
-    rows = [[create_agreement_panel(results, score, by)]]
+    panel = create_agreement_panel(results, score, by)
+    if len(results) == 1:
+        panel = replace(panel, title=append_scope(panel.title, results[0]))
+    rows = [[panel]]
     if snc_rows and ax is None:
         rows.append([_create_snc_panel(pd.DataFrame(snc_rows))])
     return draw_figure(rows, caveats, ax)
@@ -146,7 +151,7 @@ def _interleave_rows(results: Sequence[Result], score: str, by: str) -> list[_Ro
     for series, name in enumerate(_format_result_names(results)):
         for row in _build_rows(results[series], score, by):
             block = blocks.setdefault(row.label, [_Row(row.label, series=None)])
-            block.append(row._replace(label=name, series=series))
+            block.append(row._replace(label=append_scope(name, results[series]), series=series))
     return [row for block in blocks.values() for row in block]
 
 

@@ -258,13 +258,13 @@ def _create_qc_panel(summary: ResultSummary, name: str) -> Panel | None:
         _style.set_rows(ax, len(names), names, "percentile of all cells")
         ax.axvline(50, **_style.THRESHOLD_LINE)
         samples = list(percentiles[is_member].to_numpy().T)
-        _style.draw_boxes(ax, samples, range(len(names)), LIGHT_BLUE, min(0.5, 0.15 * len(names)))
+        _style.draw_boxes(ax, samples, range(len(names)), 0.35)
         for row, (_, column) in enumerate(values.items()):
             medians = map(_format_number, (column[is_member].median(), column.median()))
             _style.add_row_note(ax, row, "{} ({})".format(*medians), BLACK)
         ax.set(xlim=(-2.5, 102.5), xticks=[0, 50, 100])
 
-    height = 1.3 * _ROW_HEIGHT * (values.shape[1] + 0.2)
+    height = 1.8 * _ROW_HEIGHT * (values.shape[1] + 0.2)
     title = "QC metrics: median (median of all cells)"
     return Panel(title, _WIDTH, height, draw, caption=_style.BOX_CAPTION)
 

@@ -28,7 +28,7 @@ from ._data import (
     read_embedding,
 )
 from ._embedding_view import ClusterLabels, EmbeddingView, get_side
-from ._labels import SCORE_LABELS, format_reference, list_caveats, truncate_text
+from ._labels import SCORE_LABELS, append_scope, format_reference, list_caveats, truncate_text
 from ._layout import Colorbar, Panel, PlotResult, draw_figure, show_or_return
 from ._scores import compute_lowest_means, select_scores
 from ._style import GREY, compute_axis_minimum
@@ -111,7 +111,9 @@ def _draw_scores(
         [[replace(panel, caption="") for panel in panels]],
         list_caveats(result),
         ax,
-        title=f"Agreement of each cell with {format_reference(result)}, {scope}",
+        title=append_scope(
+            f"Agreement of each cell with {format_reference(result)}, {scope}", result
+        ),
         legend=labels.create_legend({}),
         caption=panels[0].caption,
     )

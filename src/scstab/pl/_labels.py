@@ -104,6 +104,11 @@ def format_headline(recovery: Recovery) -> str:
     return f"{opening} reproducible {result.scope}".strip()
 
 
+def append_scope(title: str, result: Result) -> str:
+    """Add what the runs held fixed to the ``title`` of a figure that has no headline."""
+    return f"{title} ({result.scope})" if result.scope else title
+
+
 def list_caveats(result: Result, staleness: Staleness | None = None) -> list[str]:
     """Return the warnings for the top of a figure. ``staleness`` replaces that of ``result``."""
     staleness = staleness or result.staleness

@@ -16,6 +16,7 @@ from .._summary.opening import open_result
 from .._text.names import format_perturbation, format_run
 from ._labels import (
     RUN_SCORE_LABELS,
+    append_scope,
     format_compact,
     format_reference,
     list_caveats,
@@ -89,7 +90,7 @@ def pairs(
         caption += f"Runs of {truncate_text(format_perturbation(result, perturbations[0]))}."
     else:
         caption += f"Each entry is the lowest of {len(perturbations)} perturbations."
-    panel = Panel(title, side, side, draw, (), caption, colorbar, square=True)
+    panel = Panel(append_scope(title, result), side, side, draw, (), caption, colorbar, square=True)
     return show_or_return(draw_figure([[panel]], list_caveats(result), ax), show, ax)
 
 
@@ -139,7 +140,7 @@ def between_runs(
     colorbar = Colorbar(
         f"{RUN_SCORE_LABELS[score]}, on the cells in both runs", 0, _NEUTRAL_COLORMAP
     )
-    panel = Panel(title, side, side, draw, (), caption, colorbar, square=True)
+    panel = Panel(append_scope(title, result), side, side, draw, (), caption, colorbar, square=True)
     return show_or_return(draw_figure([[panel]], list_caveats(result), ax), show, ax)
 
 

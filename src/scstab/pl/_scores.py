@@ -19,7 +19,7 @@ from .._input.columns import read_labels
 from .._summary.opening import open_result
 from .._text.names import format_perturbation, format_run
 from . import _style
-from ._labels import SCORE_LABELS, format_reference, list_caveats, truncate_names
+from ._labels import SCORE_LABELS, append_scope, format_reference, list_caveats, truncate_names
 from ._layout import Panel, PlotResult, draw_figure, show_or_return
 from ._style import BLUE, LIGHT_BLUE, LIGHT_GREY
 
@@ -73,6 +73,7 @@ def scores(
     ]
     row = [replace(panel, title="", legend=(), caption="") for panel in panels]
     title, legend, caption = panels[0].title, panels[0].legend, panels[0].caption
+    title = append_scope(title, result)
     axes = draw_figure([row], list_caveats(result), ax, title=title, legend=legend, caption=caption)
     return show_or_return(axes, show, ax)
 
@@ -136,8 +137,8 @@ def _build_rows(result: Result, score: str, by: str | Labels) -> list[_Row]:
 def _draw_rows(ax: Axes, rows: list[_Row], score: str, row_labels: bool) -> None:
     labels, samples, controls = zip(*rows, strict=True)
     y = np.arange(len(rows)) - (0.17 if any(map(len, controls)) else 0)
-    _style.draw_boxes(ax, samples, y, LIGHT_BLUE, 0.4)
-    _style.draw_boxes(ax, controls, y + 0.42, LIGHT_GREY, 0.24)
+    _style.draw_boxes(ax, samples, y, 0.4)
+    _style.draw_boxes(ax, controls, y + 0.42, 0.24, muted=True)
     outliers = list(map(_find_low_outliers, samples))
     x, y = np.concatenate(outliers), y.repeat(list(map(len, outliers)))
     ax.plot(x, y, "o", color=BLUE, ms=1.5, mew=0, rasterized=len(x) > 1000)

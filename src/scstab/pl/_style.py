@@ -110,7 +110,7 @@ def draw_run_points(
 
 
 def draw_boxes(
-    ax: Axes, samples: Sequence[np.ndarray], rows: ArrayLike, colour: str, height: float = 0.5
+    ax: Axes, samples: Sequence[np.ndarray], rows: ArrayLike, height: float, *, muted: bool = False
 ) -> None:
     """Draw a horizontal box plot of each of ``samples``, with whiskers at 5% and 95%.
 
@@ -123,9 +123,10 @@ def draw_boxes(
     top, bottom = y - height / 2, y + height / 2
     corners = np.transpose([[lower, upper, upper, lower], [top, top, bottom, bottom]])
     ax.hlines(y, low, high, GREY, linewidth=0.6, zorder=1.5, label="whiskers")
-    style: Kwargs = {"facecolors": colour, "edgecolors": GREY, "linewidths": 0.4, "zorder": 2}
-    ax.add_collection(PolyCollection(corners, label="boxes", **style))
-    ax.vlines(median, top, bottom, BLACK, linewidth=1, zorder=3, label="medians")
+    style: Kwargs = {"edgecolors": GREY, "linewidths": 0.4, "zorder": 2}
+    fill, median_colour = (LIGHT_GREY, "#999999") if muted else (LIGHT_BLUE, BLACK)
+    ax.add_collection(PolyCollection(corners, facecolors=fill, label="boxes", **style))
+    ax.vlines(median, top, bottom, median_colour, linewidth=1, zorder=3, label="medians")
 
 
 def add_row_note(ax: Axes, row: float, text: str, colour: str = GREY, **style: Any) -> None:
