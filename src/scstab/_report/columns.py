@@ -39,7 +39,7 @@ class ColumnSets:
         self._worst_perturbation = Column(
             "Worst perturbation",
             "worst_perturbation worst_n_recovered worst_n_runs",
-            lambda name, *counts: format_recovery(*counts, self.format_change(name)),
+            lambda name, count, total: format_recovery(count, total, self.format_change(name)),
         )
 
     def list_cluster_columns(self) -> list[Column]:

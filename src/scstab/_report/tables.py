@@ -62,7 +62,7 @@ def build_table(
         [_select_class(column, shown) for column in columns],
         list(zip(*(cells[column] for column in columns), strict=True)),
         len(records) - len(shown),
-        list(map(format_csv_line, [shown[0].keys(), *(record.values() for record in shown)])),
+        [format_csv_line(shown[0]), *(format_csv_line(record.values()) for record in shown)],
     )
 
 

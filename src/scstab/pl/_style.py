@@ -125,7 +125,7 @@ def draw_boxes(
     ax.hlines(y, low, high, GREY, linewidth=0.6, zorder=1.5, label="whiskers")
     style: Kwargs = {"edgecolors": GREY, "linewidths": 0.4, "zorder": 2}
     fill, median_colour = (LIGHT_GREY, "#999999") if muted else (LIGHT_BLUE, BLACK)
-    ax.add_collection(PolyCollection(corners, facecolors=fill, label="boxes", **style))
+    ax.add_collection(PolyCollection(list(corners), facecolors=fill, label="boxes", **style))
     ax.vlines(median, top, bottom, median_colour, linewidth=1, zorder=3, label="medians")
 
 

@@ -163,7 +163,7 @@ class Markers(Analysis):
         worst_first = table.iloc[np.argsort(kept_shares.to_numpy(), kind="stable")]
         return ReportSection(
             "Are the markers kept?",
-            [TableView("Every marker, least often kept first", worst_first, columns)],
+            [TableView("Every marker", worst_first, columns)],
             note,
             TableView("Top markers", table, columns[1:], rule),
         )
