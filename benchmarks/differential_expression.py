@@ -30,6 +30,7 @@ from scstab._analyses.differential_expression.pseudobulk import (
     UntestableError,
 )
 from scstab._analyses.differential_expression.voom import (
+    MIN_TOTAL_COUNT,
     compute_tmm_factors,
     fit_voom,
     select_genes,
@@ -166,21 +167,28 @@ def fit_pydeseq2(counts: np.ndarray, samples: pd.DataFrame, matrix: np.ndarray) 
 
 
 def time_loop(adata: AnnData, design: Design, tests: pd.Index, fit: Callable[..., None]) -> float:
-    """Return the CPU time to sum, filter and fit each label and run of ``tests``."""
+    """Return the CPU time to sum and fit the reference's genes in each label and run."""
     labels = adata.obs["cell_type"]
     partitions = scstab.get.partitions(adata, annotation="cell_type", controls=True)
+    genes = scstab.get.differential_expression(adata)
     start = time.process_time()
     for label, run in tests:
         cells = (partitions[run].fillna(labels) == label).to_numpy()
         rows, sums = sum_by_sample(adata, cells, design)
         if (matrices := design.build_matrices(rows)) is not None:
-            fit(sums[:, select_genes(sums, matrices)], design.samples.iloc[rows], matrices.full)
+            sums = sums[:, adata.var_names.isin(genes.loc[label].index)]
+            fit(
+                sums[:, sums.sum(axis=0) >= MIN_TOTAL_COUNT],
+                design.samples.iloc[rows],
+                matrices.full,
+            )
     return time.process_time() - start
 
 
 def measure_speed(adata: AnnData) -> None:
     """Compare CPU times on one core. Each loop is timed on a sample of the tests, and scaled."""
     print(describe_machine())
+    scstab.tl.differential_expression(adata, **DESIGN)  # imports what the call needs
     for paired_by in (None, "donor"):
         design, seconds = read_design(adata, **DESIGN, paired_by=paired_by), []
         for _ in range(3):

@@ -132,6 +132,7 @@ def test_true_difference_persists_and_that_of_mislabelled_cells_does_not(study):
 
 @pytest.mark.parametrize("design", [{}, {"paired_by": "donor"}, {"condition": "stage"}])
 def test_counts_of_runs_equal_separate_tests_of_each_partition(study, design):
+    study.X = 20 * study.X  # so that every partition passes the gene filter with all genes
     table = compute_table(study, alpha=0.5, **design).loc["T"]
     runs, significant, folds = scstab.get.partitions(study, annotation="type"), 0, []
     for run in runs:
@@ -147,6 +148,18 @@ def test_counts_of_runs_equal_separate_tests_of_each_partition(study, design):
         assert list(table["n_significant"]) == list(significant)
         np.testing.assert_allclose(table["log2_fold_max"], np.max(folds, axis=0), atol=1e-6)
     np.testing.assert_allclose(table["q"], stats.false_discovery_control(table["p"]))
+
+
+def test_run_tests_a_reference_gene_that_its_own_filter_would_drop(study):
+    """Each treated sample has 18 counts of g20 in the reference, and 8 in a run."""
+    counts, obs = study.X.toarray(), study.obs
+    counts[:, 20] = 0
+    is_treated_t = (obs["label"] == "T") & (obs["condition"] == "treated")
+    counts[is_treated_t & (obs["type"] == "T") & (np.arange(1200) < 96), 20] = 1
+    counts[is_treated_t & (obs["type"] == "B"), 20] = 1
+    study.X, obs["run"] = counts, obs["type"]
+    assert "g20" not in compute_table(study, annotation="run").loc["T"].index
+    assert compute_table(study).loc[("T", "g20"), "persists"]
 
 
 def test_contrast_and_trend_have_the_stated_direction(study):

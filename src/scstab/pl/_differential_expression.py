@@ -83,7 +83,7 @@ def draw_persistence(
                 continue
             note = f"{row.n_persistent:,}/{row.n_differential:,}"
             if row.n_absent:
-                note += f"; not testable in {row.n_absent}/{row.n_runs} runs"
+                note += f"; absent or not testable in {row.n_absent}/{row.n_runs} runs"
             _style.add_row_note(ax, index, note, BLACK)
 
     legend = [Patch(color=BLUE, label=_PERSISTENT_LABEL), Patch(color=RED, label="does not")]
@@ -125,7 +125,9 @@ def _create_volcano_panel(stored: DifferentialExpression, name: str) -> Panel:
         )
         caption = f"Lowest p without persisting (runs significant): {', '.join(counts)}."
     if absent_count := genes["n_absent"].iloc[0]:
-        caption += f" The {stored.noun} is not testable in {format_count(absent_count, 'run')}."
+        caption += (
+            f" The {stored.noun} is absent or not testable in {format_count(absent_count, 'run')}."
+        )
     legend = [create_handle(label, mew=0, **style) for label, (_, style) in series.items()]
     title = (
         f"{stored.noun.capitalize()} {truncate_text(name, 30)}: {genes['persists'].sum():,} of "

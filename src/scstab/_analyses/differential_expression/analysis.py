@@ -210,7 +210,7 @@ class DifferentialExpression(Analysis):
             Column("Genes tested", "n_genes"),
             Column("Differential genes that persist", "n_persistent n_differential", format_ratio),
             Column("Seed control", "control_persistent_share", format_share),
-            Column("Runs not testable", "n_absent n_runs", format_ratio),
+            Column("Runs absent or not testable", "n_absent n_runs", format_ratio),
             Column("Not tested", "reason"),
         ]
         gene_columns = [

@@ -17,7 +17,7 @@ from ..._core.threads import map_in_threads
 from ..._input.design import MIN_SAMPLES_PER_GROUP, Design, ModelMatrices
 from ...metrics._contingency import map_to_majority
 from ..storage import add_cluster_codes
-from .voom import fit_voom, select_genes
+from .voom import MIN_TOTAL_COUNT, fit_voom, select_genes
 
 type VoomVariant = Literal["conservative_voom", "voom"]
 
@@ -82,14 +82,24 @@ class PseudobulkTest:
             self._models[key] = samples, self.design.build_matrices(samples)
         return self._models[key]
 
-    def test_sums(self, sums: np.ndarray, cell_counts: np.ndarray) -> GeneResults:
-        """Test the samples that have ``min_cells``, or raise ``UntestableError``."""
+    def test_sums(
+        self, sums: np.ndarray, cell_counts: np.ndarray, genes: np.ndarray | None = None
+    ) -> GeneResults:
+        """Test the samples that have ``min_cells``, or raise ``UntestableError``.
+
+        A run passes the reference's ``genes``, as the columns of ``sums``. Filtering those again
+        would drop strongly changed genes whenever the number of usable samples changes.
+        """
         has_data = (cell_counts >= self.min_cells) & (sums.sum(axis=1) > 0)
         samples, matrices = self.select_model(has_data)
         if matrices is None:
             raise UntestableError(self._describe_missing_samples(has_data))
-        genes = select_genes(sums := sums[samples], matrices)
-        counts = sums[:, genes]
+        sums = sums[samples]
+        if genes is None:
+            genes = columns = select_genes(sums, matrices)
+        else:
+            genes = genes[columns := np.flatnonzero(sums.sum(axis=0) >= MIN_TOTAL_COUNT)]
+        counts = sums[:, columns]
         if len(genes) < MIN_GENES or not counts.any(axis=1).all():
             raise UntestableError(f"too few counts: {format_count(len(genes), 'gene')} expressed")
         if callable(self.test):
@@ -209,7 +219,7 @@ def _test_cluster(
             str(reason),
             GeneResults(np.empty(0, int), np.empty((0, 2)), np.empty(0)),
         )
-    effects, gene_count = reference.effects, len(reference.genes)
+    effects, gene_count, sums = reference.effects, len(reference.genes), sums[:, reference.genes]
     # Of more than two conditions, each gene's lowest and highest in the reference are compared.
     contrast = np.argsort(effects, axis=1, kind="stable")[:, [0, -1]]
     if effects.shape[1] == 2:
@@ -226,16 +236,15 @@ def _test_cluster(
         try:
             run = reference
             if signs.any():
-                run = tester.test_sums(
-                    sums + tester.sum_counts(signs), tester.count_cells(run_mask)
-                )
+                run_sums = sums + tester.sum_counts(signs)[:, reference.genes]
+                run = tester.test_sums(run_sums, tester.count_cells(run_mask), reference.genes)
         except UntestableError:
             continue
-        _, columns, rows = np.intersect1d(reference.genes, run.genes, True, return_indices=True)
-        run_folds = np.diff(np.take_along_axis(run.effects[rows], contrast[columns], axis=1))[:, 0]
+        columns = np.searchsorted(reference.genes, run.genes)
+        run_folds = np.diff(np.take_along_axis(run.effects, contrast[columns], axis=1))[:, 0]
         has_same_sign = np.sign(run_folds) == np.sign(reference_folds[columns])
         tested[runs], folds[np.ix_(runs, columns)] = True, run_folds
-        significant[np.ix_(runs, columns)] = has_same_sign & (adjust_p_values(run.p)[rows] < alpha)
+        significant[np.ix_(runs, columns)] = has_same_sign & (adjust_p_values(run.p) < alpha)
 
     counted_runs, control_runs = run_sets.get_pooled_masks()
     arrays = {

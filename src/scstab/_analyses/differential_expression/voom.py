@@ -10,7 +10,7 @@ from scipy import special
 
 from ..._input.design import ModelMatrices
 
-_MIN_COUNT, _MIN_TOTAL_COUNT, _LARGE_GROUP_SIZE, _LARGE_GROUP_SHARE = 10, 15, 10, 0.7
+_MIN_COUNT, MIN_TOTAL_COUNT, _LARGE_GROUP_SIZE, _LARGE_GROUP_SHARE = 10, 15, 10, 0.7
 _RATIO_TRIM, _ABUNDANCE_TRIM = 0.3, 0.05
 _PRIOR_COUNT, _TREND_SPAN, _MIN_TREND, _LOWESS_FIT_COUNT = 0.5, 0.5, 1e-3, 4
 _MAX_BATCH_ENTRIES = 4_000_000
@@ -35,7 +35,7 @@ def select_genes(counts: np.ndarray, matrices: ModelMatrices) -> np.ndarray:
     group_size = 1 / (basis**2).sum(axis=1).max()
     group_size -= (1 - _LARGE_GROUP_SHARE) * max(group_size - _LARGE_GROUP_SIZE, 0)
     sizes = counts.sum(axis=1, keepdims=True)
-    genes = np.flatnonzero(counts.sum(axis=0) >= _MIN_TOTAL_COUNT)
+    genes = np.flatnonzero(counts.sum(axis=0) >= MIN_TOTAL_COUNT)
     # In counts per million, so that a count of exactly the cutoff is rounded as edgeR rounds it.
     is_expressed = counts[:, genes] * (1e6 / sizes) >= _MIN_COUNT / np.median(sizes) * 1e6
     sample_counts = is_expressed.sum(axis=0)
