@@ -39,6 +39,8 @@ class StoredComponents:
     record: PCARecord
     is_overwritten: bool = False
     """Whether ``coordinates`` were corrected, so that only the record verifies a candidate."""
+    is_estimated: bool = False
+    """Whether ``coordinates`` are the projection of a candidate that only approaches the record."""
 
     @cached_property
     def _centered(self) -> np.ndarray:
@@ -81,7 +83,9 @@ class StoredComponents:
             is_uncentered = np.abs(offsets).max() <= ROUNDING_ERROR * np.abs(projection).max()
             zero_center = self.is_centered or not is_uncentered
             source = Source.ASSUMED if self.is_centered and is_uncentered else Source.INFERRED
-        has_removed_cells = is_approximate or (zero_center and not self.is_centered)
+        has_removed_cells = (
+            is_approximate or self.is_estimated or (zero_center and not self.is_centered)
+        )
         is_exact, has_loadings = False, self.record.loadings is not None
         if not has_removed_cells:
             count = int(indices.max()) + 1 + _SPARE_COMPONENT_COUNT

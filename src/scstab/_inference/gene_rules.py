@@ -19,6 +19,7 @@ from ..stages._gene_scores import (
     average_batches,
 )
 from ..stages._gene_selection import CUTOFF_NAMES
+from .search import mark_fitted
 
 _MAX_EDITED_SHARE, _MAX_EXCHANGED_SHARE = 0.3, 0.03
 """A wrong rule misses as many genes as it adds, so only a few may differ in both directions."""
@@ -134,15 +135,14 @@ def _select_rule(
     if exact:
         stage = min(exact, key=_count_digits)
         names = ("n_top_genes", "min_batches", *CUTOFF_NAMES) if len(exact) > 1 else ()
-        return GeneRule(replace(stage, sources=dict.fromkeys(names, Source.FITTED)), 0, 0)
+        return GeneRule(mark_fitted(stage, names), 0, 0)
     costs = {x: int(mismatches[x].sum()) + _GENES_PER_DIGIT * _count_digits(x) for x in mismatches}
     stage = min(costs, key=costs.__getitem__)
     exclude, include = (cells.var_names[mismatches[stage] & x] for x in (~expected, expected))
     shares = np.array([len(exclude), len(include)]) / expected.sum()
     if shares.sum() > _MAX_EDITED_SHARE or shares.min() > _MAX_EXCHANGED_SHARE:
         return None
-    sources = dict.fromkeys(stage.parameters, Source.FITTED)
-    stage = replace(stage, exclude=tuple(exclude), include=tuple(include), sources=sources)
+    stage = mark_fitted(replace(stage, exclude=tuple(exclude), include=tuple(include)))
     return GeneRule(stage, len(exclude) + len(include), min(costs.values()))
 
 
@@ -165,13 +165,12 @@ def _fit_rule(
         return None
     ranks = replace(stage, n_top_genes=gene_count).rank_genes(statistics)
     exclude = cells.var_names[mismatches[stage] & ~expected & (ranks < gene_count / 2)]
-    sources = dict.fromkeys(stage.parameters, Source.FITTED)
-    return GeneRule(replace(stage, exclude=tuple(exclude), sources=sources), 1, costs[stage])
+    return GeneRule(mark_fitted(replace(stage, exclude=tuple(exclude))), 1, costs[stage])
 
 
 def _assign_sources(rule: GeneRule, evidence: Evidence) -> SelectGenes:
     stage, columns = rule.stage, evidence.batch_columns
-    sources = dict.fromkeys(stage.parameters, Source.INFERRED) | dict(stage.sources)
+    sources = dict(stage.sources)
     if evidence.hvg_flavor:
         sources["flavor"] = Source.RECORDED
     elif stage.flavor in COUNT_FLAVORS and stage.min_batches:

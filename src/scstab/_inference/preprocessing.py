@@ -26,7 +26,7 @@ from ..stages._pipeline import Pipeline
 from .components import ROUNDING_ERROR, ConfirmedPCA, StoredComponents, has_uncorrelated_columns
 from .gene_rules import infer_gene_rule
 from .harmony import check_harmony, infer_harmony
-from .search import Stages, StageSearch
+from .search import Stages, StageSearch, mark_fitted
 from .stored import StoredData, iterate_inputs, load_cells
 
 _MAX_ERROR_AFTER_REMOVAL = 0.2
@@ -125,16 +125,27 @@ def _find_uncorrected(stored: StoredData, use_rep: str) -> tuple[str, StoredComp
 
 def _recover_components(stored: StoredData, own: StoredComponents) -> StoredComponents | None:
     """Return the components that the loadings give, if others have been written over them."""
-    inputs = list(iterate_inputs(stored))[::-1]  # the stored input of PCA needs no search
+    # A matrix with negative values may be the input of PCA, which needs no search.
+    inputs = sorted(iterate_inputs(stored), key=lambda x: stored.matrices[x.slot].sample is not None)
+    candidates = []
     for candidate in _iterate_candidates(stored, replace(own, is_overwritten=True), inputs):
-        projection = candidate.search.components.project(candidate.search.apply(candidate.stages))
-        projection = projection - projection.mean(axis=0, dtype=float)
-        if candidate.error <= ROUNDING_ERROR:
-            signs = np.sign((projection * own.coordinates).sum(axis=0))
-            recovered = replace(own, coordinates=(projection * signs).astype(np.float32))
-            error = np.linalg.norm(own.compute_residuals(candidate.search.apply(candidate.stages)))
-            return recovered if error > ROUNDING_ERROR else None
-    return None
+        candidates.append(candidate)
+        is_near = candidate.source.counts and candidate.error <= _MAX_ERROR_AFTER_REMOVAL
+        if candidate.error <= ROUNDING_ERROR or is_near:
+            break
+    best = min(candidates, key=lambda candidate: candidate.error, default=None)
+    if best is None or best.error > _MAX_ERROR_AFTER_REMOVAL:
+        return None
+    is_estimated = best.error > ROUNDING_ERROR
+    cells = best.search.apply(
+        best.search.simplify_fit(best.stages) if is_estimated else best.stages
+    )
+    max_error = _MAX_ERROR_AFTER_REMOVAL if is_estimated else ROUNDING_ERROR
+    if np.linalg.norm(own.compute_residuals(cells)) <= max_error:
+        return None
+    projection = own.project(cells)
+    projection = (projection - projection.mean(axis=0, dtype=float)).astype(np.float32)
+    return replace(own, coordinates=projection, is_estimated=is_estimated)
 
 
 def _infer_correction(
@@ -221,7 +232,7 @@ def _infer_pca(stored: StoredData, key: str, components: StoredComponents) -> In
         return Inference(Pipeline(), reason, False)
     nearest = None
     for candidate in _iterate_candidates(stored, components, list(iterate_inputs(stored))):
-        search, stages = candidate.search, candidate.stages
+        source, search, stages = candidate
         if candidate.error <= ROUNDING_ERROR:
             stages = search.assign_sources(stages)
             if (pca := components.confirm(search.apply(stages))) is None:
@@ -232,7 +243,9 @@ def _infer_pca(stored: StoredData, key: str, components: StoredComponents) -> In
             break
         has_removed_cells = is_modified and not components.is_centered
         if has_removed_cells and candidate.error <= _MAX_ERROR_AFTER_REMOVAL:
-            nearest = nearest or candidate
+            nearest = nearest or candidate._replace(stages=search.simplify_fit(stages))
+            if source.counts:  # the stored normalisation is the one that was used
+                break
     if nearest and (
         pca := components.confirm(nearest.search.apply(nearest.stages), is_approximate=True)
     ):
@@ -250,13 +263,8 @@ def _complete_pipeline(stored: StoredData, candidate: _Candidate, pca: Confirmed
     source = replace(source, sources=dict.fromkeys(source.parameters, Source.INFERRED))
     stages = (source, *stages, pca.stage)
     if pca.has_removed_cells:  # the user's stages had other cells, so no replay confirms them
-        stages = (source, *map(_mark_fitted, stages[1:-1]), pca.stage)
+        stages = (source, *map(mark_fitted, stages[1:-1]), pca.stage)
     return Inference(Pipeline(**{stage.name: stage for stage in stages}), reason, pca.is_exact)
-
-
-def _mark_fitted(stage: Stage) -> Stage:
-    kept = {name: x for name, x in stage.sources.items() if x in (Source.RECORDED, Source.ASSUMED)}
-    return replace(stage, sources=dict.fromkeys(stage.parameters, Source.FITTED) | kept)
 
 
 def _replace_gene_list(

@@ -7,7 +7,7 @@ free parameters.
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from itertools import permutations, takewhile
 
@@ -26,6 +26,7 @@ _MIN_GAIN = 0.98
 """A change is kept if it multiplies the error by less than this."""
 _MAX_FIT_STEPS, _FIT_INCREMENT = 12, 1e-2
 _FITTED_CANDIDATE_COUNT = 3
+_APPROXIMATION_MARGIN = 1.3
 _RESOLUTION = 1.005
 """A fitted value is identified if this factor on it breaks the match."""
 _REFINED_START_COUNT, _MAX_REFINED_ERROR = 2, 0.7
@@ -43,9 +44,14 @@ class StageSearch:
         """Return the stages with the lowest error that the search reaches."""
         early_types = [x for x in self._types if x.position <= SelectGenes.position]
         starts = self._iterate_starts((), early_types)
-        results = []
-        for start in sorted(starts, key=lambda item: item[0][::-1]):
-            results.append(self._descend(start[1]))
+        results: list[Stages] = []
+        for _, start in sorted(starts, key=lambda item: item[0][::-1]):
+            best = min(results, key=self.compute_error, default=start)
+            if len(results) >= _REFINED_START_COUNT:  # an unusual start must fit the later stages
+                start += tuple(x for x in best if x.position > SelectGenes.position)
+                if self.compute_error(start) > _APPROXIMATION_MARGIN * self.compute_error(best):
+                    continue
+            results.append(self._descend(start))
             if self.is_match(results[-1]):
                 return results[-1]
         # Before a fit, the error of the usual stages may exceed that of wrong ones.
@@ -86,6 +92,11 @@ class StageSearch:
             )
             stages = self._descend(self._select_best(reordered, fits))
         return stages
+
+    def simplify_fit(self, stages: Stages) -> Stages:
+        """Return the first of the shortest candidates whose error is near that of ``stages``."""
+        limit = _APPROXIMATION_MARGIN * self.compute_error(stages)
+        return min((x for x, error in self._errors.items() if error <= limit), key=len)
 
     def is_match(self, stages: Stages) -> bool:
         return self.compute_error(stages) <= ROUNDING_ERROR
@@ -194,6 +205,18 @@ class StageSearch:
             limit = max(ROUNDING_ERROR, lowest_error / _MIN_GAIN)
             best = next((x for x in roundings if self.compute_error(x) <= limit), best)
         return best
+
+
+def mark_fitted[StageType: Stage](stage: StageType, names: Iterable[str] | None = None) -> StageType:
+    """Mark ``names``, or every parameter, as fitted if it is set or reported, and else as inferred."""
+    inferred = replace(stage, sources=dict.fromkeys(stage.parameters, Source.INFERRED) | dict(stage.sources))
+    sources = dict(inferred.sources)
+    for name in stage.parameters if names is None else names:
+        marked = replace(inferred, sources={**inferred.sources, name: Source.FITTED})
+        is_set = getattr(stage, name) != getattr(type(stage), name, None)
+        if sources[name] == Source.INFERRED and (is_set or marked.list_recipe_rows() != inferred.list_recipe_rows()):
+            sources[name] = Source.FITTED
+    return replace(stage, sources=sources)
 
 
 def _iterate_orders(stages: Stages) -> Iterator[Stages]:

@@ -15,10 +15,12 @@ from ._base import Stage, register
 from ._cells import Cells
 from ._evidence import Evidence
 from ._expression import Expression, Offset
+from ._harmony import encode_batches
 
 _MAX_REMAINING_SHARE = 0.3
 """A column may have been removed if the components keep less than this of their relation to it."""
-_MAX_COVARIATE_COUNT, _MAX_COMBAT_TRIALS = 8, 2
+_MAX_COVARIATE_COUNT, _MAX_COMBAT_TRIALS = 8, 3
+_COMBAT_TOLERANCE = 1e-4
 
 
 @register
@@ -45,7 +47,7 @@ class RegressOut(Stage):
     def apply(self, cells: Cells) -> Cells:
         """The fitted values stay a low-rank offset, so a sparse matrix stays sparse."""
         values = cells.get_expression().evaluate()
-        basis = _compute_basis([cells.read_column(key) for key in self.keys])
+        basis = _compute_basis([cells.read_column(key) for key in self.keys], len(cells.rows))
         design = np.column_stack([np.full(len(basis), len(basis) ** -0.5), basis])
         offset = Offset(design, -values.multiply_transposed(design).T)
         return cells.replace(expression=values.add_offset(offset))
@@ -60,7 +62,9 @@ class RegressOut(Stage):
         for name in names[:_MAX_COVARIATE_COUNT]:
             if name not in evidence.numeric_columns:  # scanpy takes labels only on their own
                 yield cls((name,))
-            elif _compute_basis([evidence.obs[key] for key in (*keys, name)]).shape[1] > len(keys):
+            elif _compute_basis(
+                [evidence.obs[key] for key in (*keys, name)], len(cells.rows)
+            ).shape[1] > len(keys):
                 keys.append(name)
                 yield cls(tuple(sorted(keys, key=list(evidence.obs).index)))
             elif len(keys) > 0:  # an equivalent column makes the choice ambiguous
@@ -76,7 +80,7 @@ class RegressOut(Stage):
 @register
 @dataclass(frozen=True)
 class Combat(Stage):
-    """Correct batches with :func:`scanpy.pp.combat`. The result is dense.
+    """Correct each gene's mean and variance in each batch, as :func:`scanpy.pp.combat` does.
 
     Parameters
     ----------
@@ -98,26 +102,37 @@ class Combat(Stage):
         object.__setattr__(self, "covariates", tuple(covariates))
 
     def apply(self, cells: Cells) -> Cells:
-        import scanpy as sc
-        from anndata import AnnData
-        from anndata.acc import A
-
-        obs = (
-            cells.obs[self.list_columns()].iloc[cells.rows].reset_index(drop=True).rename(index=str)
-        )
-        obs[self.key] = pd.Categorical(pd.factorize(obs[self.key])[0])
-        if obs[self.key].nunique() < 2:
+        """scanpy's function is dense. Here the shifts are an offset, so sparse values stay sparse."""
+        codes = encode_batches(cells.read_column(self.key))
+        sizes = np.bincount(codes)
+        if len(sizes) == 1:
             return cells
-        adata = AnnData(cells.get_expression().copy_dense().astype(float), obs)
-        covariates = [A.obs[name] for name in self.covariates]
-        try:
-            with np.errstate(divide="ignore", invalid="ignore"):  # a run may have constant genes
-                values = sc.pp.combat(adata, A.obs[self.key], covariates=covariates, out=True)
-        except ValueError as error:
-            raise UnsupportedError(f"ComBat failed on {len(obs):,} cells. {error}") from error
-        return cells.replace(
-            expression=Expression.from_matrix(np.ascontiguousarray(values, np.float32))
+        if sizes.min() < 2:
+            raise UnsupportedError(
+                f"ComBat needs two cells in each batch, but a run has one in a batch of "
+                f"{self.key!r}. Remove that batch."
+            )
+        values, indicators = cells.get_expression().evaluate(), np.eye(len(sizes))[codes]
+        basis = _compute_basis([cells.read_column(name) for name in self.covariates], len(codes))
+        design = np.hstack([indicators, basis])
+        effects = np.linalg.lstsq(design.T @ design, values.multiply_transposed(design).T)[0]
+        grand_means = sizes @ effects[: len(sizes)] / len(codes)
+        kept = (
+            np.column_stack([np.ones(len(codes)), basis]),
+            np.vstack([grand_means, effects[len(sizes) :]]),
         )
+        residuals = values.add_offset(Offset(kept[0], -kept[1]))
+        moments = [
+            residuals.select_rows(codes == code).compute_moments() for code in range(len(sizes))
+        ]
+        means, variances = np.array(moments).transpose(1, 0, 2)
+        deviations = np.sqrt((sizes - 1) @ variances / len(codes))
+        inverses = np.divide(1, deviations, out=np.zeros(len(deviations)), where=deviations > 0)
+        estimates = map(_shrink_batch_effects, sizes, means * inverses, variances * inverses**2)
+        shifts, factors = np.array(list(estimates)).transpose(1, 0, 2)
+        corrected = _scale_batches(residuals, codes, factors)
+        corrected = corrected.add_offset(Offset(indicators, -shifts * factors * deviations))
+        return cells.replace(expression=corrected.add_offset(Offset(*kept)))
 
     @classmethod
     def infer(cls, evidence: Evidence, cells: Cells) -> Iterator[Combat]:
@@ -133,12 +148,46 @@ class Combat(Stage):
         return [self.key, *self.covariates]
 
 
-def _compute_basis(columns: list[pd.Series]) -> np.ndarray:
+def _shrink_batch_effects(
+    size: int, means: np.ndarray, variances: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the empirical Bayes shifts and factors of one batch of standardised values.
+
+    The iteration stops where scanpy's does, so that the two agree to rounding.
+    """
+    prior_mean, prior_variance = means.mean(), means.var()
+    center, spread = variances.mean(), variances.var(ddof=1)
+    shape, scale = 2 + center**2 / spread, center + center**3 / spread
+    current, change = np.array([means, variances]), 1.0
+    while change > _COMBAT_TOLERANCE:
+        previous, weight = current, prior_variance * size
+        shifts = (weight * means + previous[1] * prior_mean) / (weight + previous[1])
+        squares = (size - 1) * variances + size * np.square(means - shifts)
+        current = np.array([shifts, (squares / 2 + scale) / (size / 2 + shape - 1)])
+        with np.errstate(divide="ignore", invalid="ignore"):
+            change = (np.abs(current - previous) / previous).max()
+    return current[0], current[1] ** -0.5
+
+
+def _scale_batches(values: Expression, codes: np.ndarray, factors: np.ndarray) -> Expression:
+    """Multiply each value by the factor of its batch and its gene."""
+    assert values.offset is not None
+    matrix, (design, coefficients) = values.copy_entries(), values.offset
+    if isinstance(matrix, np.ndarray):
+        matrix *= factors.astype(np.float32)[codes]
+    else:
+        matrix.data *= factors[np.repeat(codes, np.diff(matrix.indptr)), matrix.indices]
+    designs = [design * (codes == code)[:, None] for code in range(len(factors))]
+    offset = Offset(np.hstack(designs), np.vstack([coefficients * row for row in factors]))
+    return Expression.from_matrix(matrix, offset)
+
+
+def _compute_basis(columns: list[pd.Series], cell_count: int) -> np.ndarray:
     """Return an orthonormal basis of the centred columns, with labels as indicators."""
     if missing := [column.name for column in columns if column.isna().any()]:
         raise ValueError(f"The covariate {missing[0]!r} has missing values. Fill them, or omit it.")
     blocks = [x if x.dtype.kind in "fiub" else pd.get_dummies(pd.factorize(x)[0]) for x in columns]
-    design = np.column_stack([block.to_numpy(float) for block in blocks])
+    design = np.column_stack([np.ones(cell_count), *(block.to_numpy(float) for block in blocks)])
     design = design[:, np.ptp(design, axis=0) > 0]
     return (
         orth((design - design.mean(axis=0)) / design.std(axis=0), 1e-6) if design.size else design

@@ -7,6 +7,7 @@ import numpy as np
 from scipy import sparse
 
 from .._core.arguments import validate_boolean, validate_positive
+from .._core.recipe import Parameters
 from .._core.states import Source
 from .._core.threads import split_range
 from .._kernels.sparse_rows import transform_entries
@@ -28,9 +29,11 @@ class Scale(Stage):
     Parameters
     ----------
     max_value
-        The value at which the result is clipped, on both sides if it is centred.
+        The value at which the result is clipped.
     zero_center
         Whether each gene's mean is subtracted.
+    clip_below
+        Whether centred values are clipped at ``-max_value`` too. Seurat clips only above.
     """
 
     name, title, position = "scale", "scaling", 60
@@ -38,12 +41,14 @@ class Scale(Stage):
 
     max_value: float | None = None
     zero_center: bool = True
+    clip_below: bool = True
 
     def __post_init__(self) -> None:
         super().__post_init__()
         if self.max_value is not None:
             object.__setattr__(self, "max_value", validate_positive("max_value", self.max_value))
         validate_boolean("zero_center", self.zero_center)
+        validate_boolean("clip_below", self.clip_below)
 
     def apply(self, cells: Cells) -> Cells:
         """The centring stays an offset, so a sparse matrix stays sparse."""
@@ -53,7 +58,7 @@ class Scale(Stage):
         factors = 1 / np.sqrt(np.where(variances > 0, variances, 1))
         centers = means * self.zero_center
         upper = self.max_value or np.inf
-        lower = -upper if self.zero_center else -np.inf
+        lower = -upper if self.zero_center and self.clip_below else -np.inf
         ones = np.ones((len(cells.rows), 1))
         if isinstance(values.matrix, np.ndarray):
             dense = values.matrix if values.offset is None else values.copy_dense()
@@ -73,14 +78,21 @@ class Scale(Stage):
 
     @classmethod
     def infer(cls, evidence: Evidence, cells: Cells) -> Iterator[Scale]:
-        for zero_center in (True, False):
-            yield cls(None, zero_center)
-            for max_value in _INITIAL_MAX_VALUES:
-                yield cls(max_value, zero_center, sources={"max_value": Source.FITTED})
+        yield cls()
+        for max_value in _INITIAL_MAX_VALUES:
+            for options in ((True, True), (True, False), (False, True)):
+                yield cls(max_value, *options, sources={"max_value": Source.FITTED})
+        yield cls(zero_center=False)
 
     def describe(self) -> str:
         scaling = "scaling" if self.zero_center else "scaling without centring"
         return f"{scaling}, clipped at {self.max_value:g}" if self.max_value else scaling
+
+    def list_recipe_rows(self) -> Parameters:
+        rows = super().list_recipe_rows()
+        if self.clip_below:
+            del rows["scale.clip_below"]
+        return rows
 
 
 def _clip_sum(matrix: sparse.csr_matrix, offset: Offset, lower: float, upper: float) -> Expression:
