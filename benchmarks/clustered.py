@@ -98,11 +98,15 @@ def preprocess_counts(adata: AnnData, *, scaled: bool, batch: str | None = None)
 
 def add_graph(adata: AnnData) -> AnnData:
     """Store the graph of ``X_pca`` as ``sc.pp.neighbors`` does."""
-    graph = build_umap_graph(search_neighbors(adata.obsm["X_pca"], NEIGHBOR_COUNT - 1))
-    adata.obsp["connectivities"] = graph.to_sparse().sorted_indices()
+    neighbors = search_neighbors(adata.obsm["X_pca"], NEIGHBOR_COUNT - 1)
+    starts = np.arange(adata.n_obs + 1) * (NEIGHBOR_COUNT - 1)
+    parts = neighbors.distances.ravel(), neighbors.indices.ravel().astype(np.int32), starts
+    adata.obsp["distances"] = sparse.csr_matrix(parts, (adata.n_obs, adata.n_obs))
+    adata.obsp["connectivities"] = build_umap_graph(neighbors).to_sparse().sorted_indices()
     parameters = {"n_neighbors": NEIGHBOR_COUNT, "method": "umap", "metric": "euclidean"}
     adata.uns["neighbors"] = {
         "connectivities_key": "connectivities",
+        "distances_key": "distances",
         "params": parameters | {"use_rep": "X_pca"},
     }
     return adata

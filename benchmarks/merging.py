@@ -23,8 +23,8 @@ from common import (
 from labelled import HELD_OUT, LABEL_COLUMNS, WITHOUT_COUNTS, compute_known_ari, load_labelled
 
 import scstab
+from scstab._analyses.boundaries.merging import merge_by_density
 from scstab._analysis.boundaries import ClusteredGeometry, measure_boundaries
-from scstab._analysis.merging import merge_by_density
 from scstab._core.labels import encode_labels
 from scstab._core.states import Separation
 
@@ -150,7 +150,7 @@ def find_components(coordinates: np.ndarray, resolution: float = 1) -> tuple[int
     labels = encode_labels(adata.obs["leiden"])
     geometry = ClusteredGeometry(coordinates, adata.obsp["connectivities"])
     boundaries = measure_boundaries(labels, geometry)
-    return len(merge_by_density(labels, boundaries).categories), boundaries.table["verdict"]
+    return len(merge_by_density(labels, boundaries.table).categories), boundaries.table["verdict"]
 
 
 def measure_separated() -> None:

@@ -109,6 +109,18 @@ def make_cells(sizes=(120, 100, 80, 60, 40), distance=3.2, **options):
     return add_leiden(add_neighbors(adata, use=A.obsm["X_pca"]), **options)
 
 
+def with_expression(adata, gradient=0.0):
+    """Return a new object with 60 genes that depend on `truth`, and by `gradient` on three PCs."""
+    generator, groups = np.random.default_rng(0), pd.factorize(adata.obs["truth"], sort=True)[0]
+    log_means = generator.normal(1, 0.6, (groups.max() + 1, 60))[groups]
+    log_means += gradient * adata.obsm["X_pca"][:, -3:] @ generator.normal(size=(3, 60))
+    expression = np.log1p(generator.poisson(np.exp(log_means))).astype(np.float32)
+    var = pd.DataFrame(index=[f"g{first}{second}" for first in "abcdef" for second in "abcdefghij"])
+    return anndata.AnnData(
+        expression, adata.obs, var, uns=adata.uns, obsm=adata.obsm, obsp=adata.obsp
+    )
+
+
 def run_kmeans(adata, recipe):
     coordinates = adata.obsm[recipe.use_rep][:, : recipe.n_pcs]
     return KMeans(5, n_init=5, random_state=recipe.random_state).fit_predict(coordinates)

@@ -19,9 +19,9 @@ from support import (
 
 import scstab
 from scstab import get
+from scstab._analyses.boundaries.merging import merge_by_density
 from scstab._analysis.boundaries import ClusteredGeometry, measure_boundaries
 from scstab._analysis.density import ClusterMoments, find_density_minimum, project_on_discriminant
-from scstab._analysis.merging import merge_by_density
 from scstab._core.errors import UnsupportedError
 from scstab._core.labels import encode_labels
 from scstab._kernels.neighbors import search_neighbors
@@ -92,7 +92,7 @@ def test_chain_of_weakly_connected_clusters_is_one_component():
     labels = (coordinates[:, 0] // 80).astype(int)
     boundaries = measure_on_knn_graph(coordinates, labels)
     assert boundaries.table["connectivity"].max() < 0.01
-    assert len(merge_by_density(encode_labels(labels), boundaries).categories) == 1
+    assert len(merge_by_density(encode_labels(labels), boundaries.table).categories) == 1
 
 
 def test_separation_is_detected_between_finely_clustered_populations():
@@ -107,14 +107,14 @@ def test_tiny_cluster_has_too_few_cells_and_is_not_merged():
     coordinates, labels = make_gaussian_groups([200, 4], 0)
     boundaries = measure_on_knn_graph(coordinates, labels)
     assert list(boundaries.table["verdict"]) == ["too few cells"]
-    assert len(merge_by_density(encode_labels(labels), boundaries).categories) == 2
+    assert len(merge_by_density(encode_labels(labels), boundaries.table).categories) == 2
 
 
 def test_duplicate_cells_get_a_verdict():
     coordinates = np.repeat([[0.0, 0], [0, 0], [1, 1]], 10, axis=0)
     table = measure_on_knn_graph(coordinates, np.repeat([0, 1, 2], 10), k=25).table
-    verdicts = table.set_index(["cluster", "other"])["verdict"]
-    assert verdicts[[("0", "1"), ("0", "2")]].tolist() == ["not separated", "separated"]
+    verdicts = table.set_index(["first", "second"])["verdict"]
+    assert verdicts[[(0, 1), (0, 2)]].tolist() == ["not separated", "separated"]
 
 
 def test_table_agrees_with_the_graph_the_runs_and_the_truth(overclustered):

@@ -1,5 +1,6 @@
 """Merging clusters by the runs, against brute force and on known structure."""
 
+import re
 from itertools import combinations
 
 import numpy as np
@@ -16,11 +17,12 @@ from support import (
     make_adata,
     make_cells,
     make_gaussian_groups,
+    with_expression,
 )
 
 import scstab
 from scstab import get, pl
-from scstab._analysis.merging import name_groups
+from scstab._analyses.boundaries.merging import name_groups
 from scstab._core.errors import UnsupportedError
 from scstab._core.labels import encode_labels
 
@@ -43,7 +45,7 @@ def test_joins_equal_brute_force_application_of_the_rule(seed, options):
     adata = make_cells((60, 50, 40), 3, resolution=2 + seed)
     scstab.tl.subsample(adata, n_runs=6, random_state=seed, engine="fast", **NO_PROGRESS)
     min_coclustering = options.get("min_coclustering", 0.15)
-    merged, partitions = get.merged(adata, **options), get.partitions(adata)
+    merged, partitions = get.merged(adata, by="runs", **options), get.partitions(adata)
     groups = adata.obs["leiden"].astype(str)
     assert len(merged.attrs["joins"]) >= 3
     for join in [*merged.attrs["joins"], None]:
@@ -80,13 +82,13 @@ def test_clusters_of_one_population_merge_and_populations_do_not(overclustered, 
 
 
 def test_reproducible_clusters_are_never_joined(overclustered):
-    merged = get.merged(overclustered, min_recovery=0)
+    merged = get.merged(overclustered, by="runs", min_recovery=0)
     assert is_same_partition(merged, overclustered.obs["leiden"])
     assert merged.attrs["joins"] == merged.attrs["not_reproducible"] == []
 
 
 def test_group_without_a_coclustered_partner_is_kept_and_reported(overclustered):
-    strict = get.merged(overclustered, min_jaccard=1)
+    strict = get.merged(overclustered, by="runs", min_jaccard=1)
     assert is_same_partition(strict, get.merged(overclustered, by="gaps"))
     overclustered.obs["group"] = strict
     table = get.clusters(overclustered, by="cluster", annotation="group", min_jaccard=1)
@@ -96,23 +98,53 @@ def test_group_without_a_coclustered_partner_is_kept_and_reported(overclustered)
 
 
 def test_groups_that_no_run_mixes_are_not_joined_at_a_threshold_of_zero(overclustered):
-    merged = get.merged(overclustered, min_jaccard=1, min_recovery=1, min_coclustering=0)
+    merged = get.merged(overclustered, by="runs", min_jaccard=1, min_recovery=1, min_coclustering=0)
     assert all(join["coclustering"] > 0 for join in merged.attrs["joins"])
     assert merged.attrs["min_coclustering"] == 0
 
 
-def test_platelets_are_not_joined_to_monocytes():
-    adata = load_clustered_dataset("pbmc3k")
-    scstab.tl.stability(adata, embed="fixed", engine="fast", snc=False, **NO_PROGRESS)
-    groups = pd.crosstab(adata.obs["cell_type"], get.merged(adata)).idxmax(axis=1)
-    assert groups["Platelet"] not in set(groups.drop("Platelet"))
+def test_platelets_and_dendritic_cells_are_not_joined_to_monocytes():
+    adata = add_leiden(load_clustered_dataset("pbmc3k"), resolution=0.3)
+    scstab.tl.subsample(adata, n_runs=5, embed="fixed", engine="fast", **NO_PROGRESS)
+    strict = {"min_jaccard": 0.95, "min_recovery": 1}
+    assert get.merged(adata, by="runs", **strict).attrs["joins"]
+    assert is_same_partition(get.merged(adata, **strict), adata.obs["leiden"])
+
+
+def test_default_joins_only_across_unsupported_boundaries(overclustered):
+    adata = with_expression(overclustered)
+    merged, by_runs = get.merged(adata), get.merged(adata, by="runs")
+    groups = merged.groupby(adata.obs["leiden"]).first()
+    pairs = get.boundaries(adata)
+    is_joined = groups[pairs["cluster"]].to_numpy() == groups[pairs["other"]].to_numpy()
+    assert set(pairs["evidence"][is_joined]) == {"unsupported"}
+    assert (by_runs.groupby(merged).nunique() == 1).all()
+    assert (pd.crosstab(merged, adata.obs["truth"], normalize="index").max(axis=1) > 0.95).all()
+    table = get.clusters(adata, by="cluster")
+    assert (table["action"] == "merge").equals(table["group"] != table.index)
+
+
+def test_join_across_a_continuous_boundary_is_offered_with_its_genes(overclustered):
+    adata = with_expression(overclustered, gradient=0.5)
+    pairs, table = get.boundaries(adata), get.clusters(adata, by="cluster")
+    by_runs = get.merged(adata, by="runs").groupby(adata.obs["leiden"]).first()
+    offered = table[table["action"] == "merge unless"]
+    assert len(offered) > 3
+    assert not offered["reproducible"].any()
+    for name, advice in offered["advice"].items():
+        partner, gene = re.search(r"merge it with (\d+) unless (\w+)", advice).groups()
+        (row,) = pairs[pairs[["cluster", "other"]].isin([name, partner]).all(axis=1)].itertuples()
+        assert row.evidence == "continuous"
+        assert (row.genes if row.cluster == name else row.other_genes).startswith(gene)
+        assert by_runs[name] == by_runs[partner]
+        assert table["group"][name] != table["group"][partner]
 
 
 def test_groups_do_not_depend_on_names_or_their_order(overclustered):
-    expected = get.merged(overclustered)
+    expected = get.merged(overclustered, by="runs")
     renamed = overclustered.obs["leiden"].cat.rename_categories(lambda name: f"$type {name}$")
     overclustered.obs["leiden"] = renamed.cat.reorder_categories(renamed.cat.categories[::-1])
-    assert is_same_partition(get.merged(overclustered), expected)
+    assert is_same_partition(get.merged(overclustered, by="runs"), expected)
 
 
 def test_group_name_never_collides_with_a_cluster_name():
@@ -121,10 +153,10 @@ def test_group_name_never_collides_with_a_cluster_name():
 
 
 def test_stale_result_gives_the_same_groups_with_a_flag(overclustered):
-    expected = get.merged(overclustered)
+    expected = get.merged(overclustered, by="runs")
     overclustered.obsm["X_pca"] = overclustered.obsm["X_pca"][::-1].copy()
     with pytest.warns(UserWarning, match="stale"):
-        merged = get.merged(overclustered)
+        merged = get.merged(overclustered, by="runs")
     assert list(merged) == list(expected)
     assert "stale" in merged.name
 
@@ -135,18 +167,22 @@ def test_graph_without_coordinates_is_merged_by_the_runs(overclustered):
     scstab.tl.seed(overclustered, "leiden", **NO_PROGRESS)
     with pytest.raises(UnsupportedError, match="has no known coordinates"):
         get.boundaries(overclustered)
-    assert 3 <= get.merged(overclustered).nunique() < overclustered.obs["leiden"].nunique()
+    with pytest.warns(UserWarning, match="no clusters are joined.*by='runs'"):
+        assert is_same_partition(get.merged(overclustered), overclustered.obs["leiden"])
+    assert (
+        3 <= get.merged(overclustered, by="runs").nunique() < overclustered.obs["leiden"].nunique()
+    )
 
 
 def test_compared_partitions_do_not_affect_merging(overclustered):
-    adata, expected = overclustered, get.merged(overclustered)
+    adata, expected = overclustered, get.merged(overclustered, by="runs")
     adata.obs["random"] = pd.Categorical(np.arange(adata.n_obs) % 3)
     scstab.tl.compare(adata, "leiden", partitions="random")
-    assert get.merged(adata).equals(expected)
+    assert get.merged(adata, by="runs").equals(expected)
     scstab.tl.clear(adata)
     scstab.tl.compare(adata, "leiden", partitions="truth")
     with pytest.raises(UnsupportedError, match="only external partitions"):
-        get.merged(adata)
+        get.merged(adata, by="runs")
     assert set(get.clusters(adata, by="cluster")["group"]) == {""}
 
 
@@ -165,10 +201,11 @@ def test_merging_warns_if_the_recipe_does_not_reproduce_the_labels(adata):
         scstab.tl.set_reference(adata, "halves", use_rep="X_pca", resolution=1)
     scstab.tl.subsample(adata, "halves", n_runs=3, **NO_PROGRESS)
     with pytest.warns(UserWarning, match="does not reproduce 'halves'"):
-        get.merged(adata)
+        get.merged(adata, by="runs")
 
 
 def test_cluster_table_has_the_group_the_top_sample_and_qc_medians(overclustered):
+    overclustered = with_expression(overclustered)
     generator, obs = np.random.default_rng(3), overclustered.obs
     obs["donor"], obs["depth"] = generator.choice(list("ABC"), len(obs)), generator.random(len(obs))
     obs.loc[obs.index[::7], ["donor", "depth"]] = np.nan
@@ -191,7 +228,7 @@ def test_cluster_table_has_the_group_the_top_sample_and_qc_medians(overclustered
         (get.merged, {"min_recovery": 80}, "between 0 and 1"),
         (get.merged, {"min_coclustering": 15}, "between 0 and 1"),
         (get.clusters, {"sample": "truth"}, "Pass by='cluster'"),
-        (get.clusters, {"by": "cluster", "qc": "truth"}, "not a numeric column"),
+        (get.clusters, {"by": "cluster", "qc": "absent"}, "not a column of .obs"),
         (get.clusters, {"by": "cluster", "sample": "leiden_stability"}, "continuous"),
     ],
 )
@@ -214,14 +251,36 @@ def test_single_cluster_is_one_group():
     adata = add_neighbors(make_adata(make_gaussian_groups([150], 0)[0]), use=A.obsm["X_pca"])
     scstab.tl.seed(add_leiden(adata, resolution=0.05), engine="fast", **NO_PROGRESS)
     assert get.boundaries(adata).empty
-    assert set(get.merged(adata)) == set(get.merged(adata, by="gaps")) == {"0"}
+    assert set(get.merged(adata, by="runs")) == set(get.merged(adata, by="gaps")) == {"0"}
     assert_legible(pl.merged(adata, show=False))
 
 
 @pytest.mark.parametrize("options", [{}, {"min_coclustering": 0.4}])
 def test_plot_labels_each_join_with_its_coclustering(overclustered, options):
-    axes = pl.merged(overclustered, show=False, **options)
+    axes = pl.merged(overclustered, by="runs", show=False, **options)
     assert_legible(axes)
-    joins = get.merged(overclustered, **options).attrs["joins"]
+    joins = get.merged(overclustered, by="runs", **options).attrs["joins"]
     expected = [f"{join['coclustering']:.0%}" for join in joins]
     assert [text.get_text() for text in axes[0].texts if "%" in text.get_text()] == expected != []
+
+
+@pytest.mark.parametrize("min_recovery", [0, 0.8])
+def test_plot_shows_rates_and_evidence_and_a_tree_only_with_joins(overclustered, min_recovery):
+    adata = with_expression(overclustered)
+    axes = pl.merged(adata, min_recovery=min_recovery, show=False)
+    assert_legible(axes)
+    assert len(axes) == (3 if min_recovery else 2)
+    names = [label.get_text() for label in axes[0].get_yticklabels()]
+    table = get.clusters(adata, by="cluster", min_recovery=min_recovery).loc[names]
+    assert (table["group"] != table["group"].shift()).sum() == table["group"].nunique()
+    *_, rates, evidence = axes
+    lines = [line for line in rates.lines if line.get_marker() != "None"]
+    points = {round(y): x for line in lines for x, y in line.get_xydata()}
+    assert [points[row] for row in range(len(table))] == list(table["recovery_rate"])
+    pairs = get.boundaries(adata).melt("evidence", ["cluster", "other"])
+    counts = pd.crosstab(pairs["value"], pairs["evidence"]).loc[names]
+    for bars in evidence.collections:
+        lengths = [end[0] - start[0] for start, end in bars.get_segments()]
+        assert lengths == list(counts.pop(bars.get_label()))
+    assert counts.empty
+    assert [text.get_text() for text in evidence.texts[1:]] == list(table["action"])

@@ -3,7 +3,7 @@
 import numpy as np
 import pandas as pd
 import pytest
-from support import NO_PROGRESS, make_adata, make_cells
+from support import NO_PROGRESS, make_adata, make_cells, with_expression
 
 import scstab
 from scstab import get
@@ -51,6 +51,7 @@ def test_recovery_equals_brute_force_for_clusters_annotations_and_groups(seed):
     scstab.tl.resolution(adata, **NO_PROGRESS)
     scstab.tl.subsample(adata, n_runs=5, random_state=seed, **NO_PROGRESS)
     scstab.tl.leave_out(adata, groupby="truth", **NO_PROGRESS)
+    adata = with_expression(adata)
     thresholds = {"min_jaccard": generator.uniform(0.6, 0.9), "min_recovery": [0.8, 0.6][seed % 2]}
     partitions, perturbations = get.partitions(adata), get.runs(adata)["perturbation"]
 
@@ -107,6 +108,26 @@ def test_reproducible_is_monotone_in_recovery_rate():
     assert list(table.loc["A", ["worst_perturbation", "worst_n_runs"]]) == ["custom", 2]
     strict = get.clusters(adata, by="cluster", min_recovery=0.9)
     assert strict["reproducible"].to_dict() == {"B": False, "A": True, "C": True}
+
+
+@pytest.mark.parametrize(
+    ("recovered_count", "expected"), [(13, False), (14, True), (15, True), (17, True), (18, False)]
+)
+def test_borderline_is_within_two_runs_of_the_threshold(recovered_count, expected):
+    runs = {f"run{index}": [50, 50] if index < recovered_count else [100] for index in range(20)}
+    adata = compare_partitions([50, 50], **runs)
+    assert set(get.clusters(adata, by="cluster")["borderline"]) == {expected}
+    assert any(item.startswith("Borderline") for item in get.findings(adata)) == expected
+
+
+def test_seed_runs_count_only_if_there_are_no_others(adata):
+    scstab.tl.seed(adata, n_runs=4, **NO_PROGRESS)
+    assert set(get.clusters(adata, by="cluster")["n_runs"]) == {4}
+    scstab.tl.subsample(adata, n_runs=3, **NO_PROGRESS)
+    table = get.clusters(adata, by="cluster")
+    subsamples = get.clusters(adata).xs("subsample", level="perturbation").loc[table.index]
+    assert table["recovery_rate"].equals(subsamples["recovery_rate"])
+    assert table["control_recovery_rate"].equals(subsamples["control_recovery_rate"])
 
 
 def test_seed_control_is_one_set_without_reference_seed(adata):

@@ -170,7 +170,7 @@ def test_marker_composition_and_merge_files_equal_library(study, skip_drawing, t
         ("--sample mouse --condition time", "'mouse'|'a'"),
         ("--sample library --condition time --groups before later", "later"),
         ("--sample depths", "--sample='depths' is not a column"),
-        ("--qc mouse", "--qc='mouse' is not a numeric column"),
+        ("--qc absent", "--qc='absent' is not a column of .obs"),
     ],
 )
 def test_invalid_columns_are_rejected_before_runs(

@@ -18,6 +18,7 @@ from support import (
     make_adata,
     make_gaussian_groups,
     run_tool,
+    with_expression,
 )
 
 import scstab
@@ -106,7 +107,7 @@ def test_cause_is_perturbation_that_removes_separating_dimension():
         1,
     ]
     row = get.clusters(adata, by="cluster").loc[first]
-    assert list(row[["n_recovered", "n_runs", "reproducible"]]) == [31, 33, True]
+    assert list(row[["n_recovered", "n_runs", "reproducible"]]) == [26, 28, True]
     assert list(row[["worst_perturbation", "worst_n_recovered", "worst_n_runs"]]) == [
         "representation",
         0,
@@ -174,7 +175,7 @@ def test_disagreement_equals_brute_force(scored):
 )
 def test_between_runs_equals_scikit_learn_on_common_cells(scored, score, function):
     matrix = get.between_runs(scored, score=score)
-    assert len(matrix) == 33
+    assert len(matrix) == 28
     for first, second in combinations(matrix.index[::4], 2):
         both = pd.concat(
             [get_partition(scored, first), get_partition(scored, second)], axis=1
@@ -198,7 +199,8 @@ def test_pairs_equal_brute_force(scored):
     }
     np.testing.assert_allclose(get.pairs(scored, run="subsample_03"), by_type["subsample"][3])
     np.testing.assert_allclose(
-        get.pairs(scored, perturbation="seed", statistic="min"), np.min(by_type["seed"], axis=0)
+        get.pairs(scored, perturbation="resolution", statistic="min"),
+        np.min(by_type["resolution"], axis=0),
     )
     np.testing.assert_allclose(
         get.pairs(scored),
@@ -253,7 +255,7 @@ def test_key_is_required_with_several_results(scored):
     with assert_rejected(scored, "no result for 'louvain'"):
         get.cells(scored, "louvain")
     both = get.summary(scored, ["leiden", "coarse_stability"])
-    assert list(both.xs("seed", level="perturbation")["n_runs"]) == [5, 2]
+    assert list(both["n_runs"]) == [*get.summary(scored, "leiden")["n_runs"], 2]
 
 
 def test_missing_result_names_required_tool(adata):
@@ -275,6 +277,7 @@ def test_result_is_found_by_column_with_same_partition(scored):
 
 def test_subset_has_no_merged_groups_of_other_cells(adata):
     run_tool("subsample", add_leiden(adata, resolution=2.5), n_runs=10)
+    adata = with_expression(adata)
     assert get.clusters(adata, by="cluster")["group"].str.contains("+", regex=False).any()
     with pytest.warns(UserWarning, match="describes the original cells"):
         table = get.clusters(adata[:200].copy(), by="cluster")

@@ -88,4 +88,4 @@ def test_set_reference_replays_consumed_generator(adata):
 def test_partition_categories_have_scanpy_dtype(scored):
     for _, partition in scstab.get.partitions(scored, controls=True).items():
         assert partition.cat.categories.dtype == scored.obs["leiden"].cat.categories.dtype
-    pd.api.types.union_categoricals([scored.obs["leiden"], scstab.get.merged(scored)])
+    pd.api.types.union_categoricals([scored.obs["leiden"], scstab.get.merged(scored, by="runs")])

@@ -40,7 +40,9 @@ def test_stored_keys_equal_declared_keys(counts):
     add_leiden(counts, restrict_to=restriction)
     counts.var["symbol"] = counts.var_names
     scstab.tl.set_reference(counts, "leiden_R", restrict_to=restriction)
-    scstab.tl.n_neighbors(counts, "leiden_R", **NO_PROGRESS)
+    settings = {"sample": "donor", "qc": "population", "layer": "counts", "gene_symbols": "symbol"}
+    scstab.tl.boundaries(counts, "leiden_R", **settings)
+    scstab.tl.stability(counts, "leiden_R", perturbations="n_neighbors", **NO_PROGRESS)
     cells = np.arange(counts.n_obs)
     design = {
         "sample": cells % 12,
@@ -79,6 +81,8 @@ def test_stored_keys_equal_declared_keys(counts):
     # These records have optional keys, which the calls above do not all produce.
     optional = {"fingerprints", "recipe", "recipe_source", "skipped", "restrict_to"}
     required = {path for path in declared_paths if optional.isdisjoint(path[:-1])}
+    required -= {("boundaries", "params", "slots", slot) for slot in ("obs", "obsm")}
+    required -= {("stability", "boundaries", "params", name) for name in ("annotation", *settings)}
     assert {path for path in required if "steps" not in path} <= stored_paths
 
 

@@ -408,23 +408,6 @@ def test_markers_counts_absorbed_label_as_not_recovered(counts):
     assert "1/2" in list_texts(pl.markers(counts, clusters=[smallest], show=False))
 
 
-def test_merged_shows_groups_rates_and_named_boundaries(scored):
-    thresholds = {"min_jaccard": 0.9, "min_recovery": 0.9}
-    axes = pl.merged(scored, **thresholds, show=False)
-    assert_legible(axes)
-    tree, rates, boundaries = axes
-    table = get.clusters(scored, by="cluster", **thresholds).loc[list_row_labels(tree)]
-    assert (table["group"] != table["group"].shift()).sum() == table["group"].nunique()
-    for ax, column in ((rates, "recovery_rate"), (boundaries, "density_ratio")):
-        values = {
-            y: x for line in ax.lines if line.get_marker() != "None" for x, y in line.get_xydata()
-        }
-        drawn = [values.get(row, np.nan) for row in range(len(table))]
-        np.testing.assert_allclose(drawn, table[column].clip(upper=1))
-    notes = [text.get_text() for text in boundaries.texts[1:]]
-    assert notes == list(table["nearest"].replace("", "none"))
-
-
 def test_sweep_encodes_annotation_by_letter_only(adata):
     scstab.tl.resolution_sweep(adata, resolutions=[0.5, 3], n_runs=3, progress=False)
     plain, annotated = (pl.sweep(adata, annotation=name, show=False)[1] for name in (None, "truth"))
@@ -463,7 +446,7 @@ def test_snc_draws_stored_local_scores(adata):
         (pl.clusters, {"min_recovery": 2}, "min_recovery"),
         (pl.merged, {"max_density_ratio": -1}, "max_density_ratio"),
         (pl.cluster, {"name": "DC"}, "Pass one of '0'.*annotation="),
-        (pl.cluster, {"name": "0", "qc": "donor"}, "not a numeric column"),
+        (pl.cluster, {"name": "0", "qc": "absent"}, "not a column of .obs"),
     ],
 )
 def test_invalid_arguments_create_no_figure(scored, plot, options, cause):

@@ -50,7 +50,7 @@ def test_page_has_a_section_for_each_result_and_only_internal_links(counts, tmp_
     scstab.tl.resolution_sweep(counts, resolutions=[0.5, 2], n_runs=3, **NO_PROGRESS)
     page = write_page(counts, tmp_path, sample="sample", condition="condition")
     assert list_section_ids(page) == [
-        *("findings", "perturbations", "merging", "composition", "markers"),
+        *("findings", "perturbations", "boundaries", "composition", "markers"),
         *("sweep-1", "snc-1", "methods"),
     ]
     targets = {f"#{element['id']}" for element in page.select("[id]")}

@@ -13,9 +13,8 @@ from string import ascii_lowercase
 import numpy as np
 import pandas as pd
 import pytest
-from anndata import AnnData
 from report_page import read_csv, read_embedding_data, read_rows, rename_clusters, write_page
-from support import make_cells, run_tool
+from support import make_cells, run_tool, with_expression
 
 import scstab
 from scstab import get
@@ -26,6 +25,7 @@ SEEDS = range(8)
 NAMES = ["K" + "".join(letters) for letters in product(ascii_lowercase, repeat=2)]
 TOKEN = re.compile(r"\bK[a-z]{2}\b|-?(?:∞|\d+(?:,\d{3})*(?:\.\d+)?(?:e-\d+)?%?)")
 STORED_NAME = re.compile(r"control_|subsample_|leave_out|n_pcs|n_neighbors|thin_counts")
+EVIDENCE = ["unsupported", "technical", "continuous", "undetermined", "distinct"]
 DESIGN = {"sample": "sample", "condition": "condition"}
 
 
@@ -83,11 +83,13 @@ def list_group_tokens(names):
 class Case:
     """A random result, and the expected tokens of each text, from the tables of ``get``."""
 
-    def __init__(self, seed):
+    def __init__(self, seed, **covariates):
         self.adata = adata = self.make_result(seed)
+        if covariates and adata.n_vars:  # get.boundaries takes them from the stored tests
+            scstab.tl.boundaries(adata, "leiden", **covariates)
         self.options = {"min_jaccard": [0.75, 0.6][seed % 2], "min_recovery": [0.8, 0.6][seed // 4]}
         self.result = open_result(adata, None)
-        self.clusters = get.clusters(adata, by="cluster", sample="sample", **self.options)
+        self.clusters = get.clusters(adata, by="cluster", **covariates, **self.options)
         self.outcomes = get.clusters(adata, **self.options)
         self.failing = self.clusters[~self.clusters["reproducible"]]
         self.runs, self.partitions = get.runs(adata), get.partitions(adata)
@@ -99,9 +101,13 @@ class Case:
             failure_counts = self.clusters["n_runs"] - self.clusters["n_recovered"]
             names = self.markers.index.get_level_values("cluster")
             self.markers["n_not_recovered"] = failure_counts[names].to_numpy()
-        self.groups = {
-            name: name.split("+") for name in get.merged(adata, **self.options).cat.categories
-        }
+        groups = get.merged(adata, **self.options) if adata.n_vars else adata.obs["leiden"]
+        self.groups = {name: name.split("+") for name in groups.cat.categories}
+        self.pairs = get.boundaries(adata)
+        mirrored = self.pairs.rename(columns={"cluster": "other", "other": "cluster"})
+        sides = pd.concat([self.pairs, mirrored])
+        sides["strength"] = sides["evidence"].map(EVIDENCE.index)
+        self.sides = sides.sort_values(["strength", "connectivity"], ascending=[True, False])
 
     @staticmethod
     def make_result(seed):
@@ -114,10 +120,8 @@ class Case:
         is_enriched = (adata.obs["truth"] == "0") & (generator.random(adata.n_obs) < seed % 2 * 0.9)
         adata.obs.loc[is_enriched, "sample"] = generator.choice(list("stuv"), is_enriched.sum())
         adata.obs["condition"] = np.where(adata.obs["sample"] < "w", "ill", "well")
-        if seed % 4 == 1:
-            expression = np.log1p(np.exp(adata.obsm["X_pca"]))
-            adata = AnnData(expression, adata.obs, uns=adata.uns, obsm=adata.obsm, obsp=adata.obsp)
-            adata.var_names = list("abcdefghij")
+        if seed % 4 in (1, 2):
+            adata = with_expression(adata, gradient=[0, 0.5][seed // 4])
         rename_clusters(adata, NAMES)
         run_tool("subsample", adata, n_runs=10, embed="fixed", n_jobs=1)
         if seed % 3 == 0:
@@ -164,44 +168,85 @@ class Case:
                 recoveries.append(matched[group] / union >= self.options["min_jaccard"])
         return [sum(recoveries), len(recoveries)]
 
-    def expect_answer(self):
+    def expect_answer(self, text):
         counts = [[row.Index, row.n_recovered, row.n_runs] for row in self.failing.itertuples()]
         verdict = [len(self.clusters), self.options["min_recovery"], len(self.counted_runs)]
         if counts:
-            verdict = [len(counts), *verdict[:2], *truncate_list(counts, 10)]
-        return [*verdict, self.options["min_jaccard"], len(self.controls)]
+            named_count = len(re.findall(r"K[a-z]{2}", text))
+            verdict = [len(counts), *verdict[:2], *truncate_list(counts, named_count)]
+        return [*verdict, self.options["min_jaccard"]]
 
-    def expect_dependences(self):
+    def expect_dependences(self, _):
         return truncate_list(self.list_dependences(), 3)
 
-    def expect_weak_perturbations(self):
+    def expect_weak_perturbations(self, _):
         rows = self.clusters[self.clusters["reproducible"]].dropna(subset="worst_perturbation")
         rows = rows[rows["worst_n_recovered"] / rows["worst_n_runs"] < 0.5]
-        return truncate_list([[row.Index, *list_worst_tokens(row)] for row in rows.itertuples()], 3)
+        names_by_count = {}
+        for row in rows.itertuples():
+            key = (row.worst_perturbation, *list_worst_tokens(row))
+            names_by_count.setdefault(key, []).append([row.Index])
+        groups = list(names_by_count.items())
+        other_count = sum(len(names) for _, names in groups[2:])
+        tokens = flatten([*truncate_list(names, 3), *key[1:]] for key, names in groups[:2])
+        return tokens + ([other_count] if other_count else [])
 
-    def expect_worst_clusters(self):
-        return flatten(
-            [
-                row.Index,
-                *list_failure_tokens(row),
-                row.n_runs - row.n_recovered,
-                *list_control_tokens(row),
-            ]
-            for row in self.failing[:2].itertuples()
-        )
+    def expect_borderline(self, _):
+        needed = np.ceil(self.options["min_recovery"] * self.clusters["n_runs"] - 1e-9)
+        rates = self.clusters["recovery_rate"]
+        is_near = (self.clusters["n_recovered"] - needed).between(-2, 1) & (rates > 0) & (rates < 1)
+        return [2, *truncate_list([[name] for name in self.clusters.index[is_near]], 6)]
 
-    def expect_merges(self):
-        joined = [list_group_tokens(names) for names in self.groups.values() if len(names) > 1]
-        rates = self.clusters.groupby("group")["group_recovery_rate"].first()
-        reproducible_count = (rates >= self.options["min_recovery"]).sum()
-        return [*truncate_list(joined, 3), len(self.groups), reproducible_count]
+    def expect_worst_cluster(self, text):
+        row = self.failing[:2].loc[TOKEN.search(text)[0]]
+        return [row.name, *list_failure_count_tokens(row), *list_control_tokens(row)]
 
-    def expect_worst_run(self):
+    def expect_evidence_counts(self, text):
+        counts = re.findall(rf"(\d+) ({'|'.join(EVIDENCE)})", text)
+        assert {name: int(count) for count, name in counts} == Counter(self.pairs["evidence"])
+        return [len(self.pairs), *(int(count) for count, _ in counts)]
+
+    def list_artefact_tokens(self, name, text):
+        """Return the shares of the values that ``text`` names or counts."""
+        column, obs = self.clusters["artefact"][name], self.adata.obs
+        shares = pd.crosstab(obs[column], obs["leiden"] == name, normalize="columns")
+        enriched = shares[shares[True] > shares[False]]
+        assert column in text
+        counts = [len(enriched), len(shares)] if len(enriched) > 3 else []
+        return [enriched[True].sum(), *counts, enriched[False].sum()]
+
+    def list_by_action(self, action):
+        ordered = self.clusters.loc[self.adata.obs["leiden"].cat.categories]
+        ordered = ordered.sort_values("recovery_rate", kind="stable")
+        return list(ordered.index[ordered["action"] == action])
+
+    def expect_checks(self, text):
+        names = self.list_by_action("check")
+        described = [name for name in names if self.clusters["artefact"][name]][:2]
+        others = [[name] for name in names if name not in described]
+        tokens = flatten([name, *self.list_artefact_tokens(name, text)] for name in described)
+        return tokens + truncate_list(others, 3)
+
+    def find_offered_partner(self, name):
+        partner = re.search(r"with (K[a-z]{2}) unless", self.clusters["advice"][name])[1]
+        assert self.sides.set_index(["cluster", "other"])["evidence"][name, partner] == "continuous"
+        return partner
+
+    def expect_merges(self, _):
+        merged = set(self.list_by_action("merge"))
+        joined = [list_group_tokens(names) for names in self.groups.values() if merged & set(names)]
+        tokens = truncate_list(joined, 3)
+        if offered := self.list_by_action("merge unless"):
+            pair = [offered[0], self.find_offered_partner(offered[0])]
+            tokens += pair + truncate_list([[name] for name in offered if name not in pair], 3)
+        return tokens
+
+    def expect_worst_run(self, _):
         ari = self.counted_runs["ari"]
         controls = list_range_tokens(self.controls["ari"])
         return [*self.list_run_tokens(ari.idxmin()), ari.min(), 1, *controls]
 
-    def expect_markers(self):
+    def expect_markers(self, _):
         is_kept = self.markers["n_kept"] == self.markers["n_runs"]
         inherited_count = (is_kept & (self.markers["n_not_recovered"] > 0)).sum()
         counts = is_kept.groupby("cluster", sort=False).agg(["sum", "size", "mean"])
@@ -212,10 +257,10 @@ class Case:
             *flatten(fewest[["sum", "size"]].itertuples()),
         ]
 
-    def expect_external_partitions(self):
+    def expect_external_partitions(self, _):
         return [1, self.runs["ari"]["custom_truth"]]
 
-    def expect_nothing(self):
+    def expect_nothing(self, _):
         return []
 
     def expect_cluster_section(self, name):
@@ -227,13 +272,28 @@ class Case:
         tokens += [share for cluster, share in self.list_dependences() if cluster == name]
         return [*tokens, *map(int, TOKEN.findall(row.note))]
 
-    def expect_cluster_evidence(self, name, adjacent):
-        row, tokens = self.clusters.loc[name], []
-        for verdict in ("not separated", "separated", "too few cells"):
-            others = adjacent["other"][adjacent["verdict"] == verdict]
+    def list_partners(self, name):
+        row = self.clusters.loc[name]
+        if row.action == "merge unless":
+            return [self.find_offered_partner(name)]
+        return [
+            other for other in self.groups[row.group] if other != name and row.action == "merge"
+        ]
+
+    def list_action_tokens(self, name):
+        return truncate_list([[other] for other in self.list_partners(name)], 3)
+
+    def expect_cluster_evidence(self, name, text):
+        row, sides = self.clusters.loc[name], self.sides[self.sides["cluster"] == name]
+        tokens = [name, row.n_recovered, row.n_runs]
+        named = pd.concat([sides[sides["other"].isin(self.list_partners(name))], sides])[:1]
+        tokens += list(named["other"][named["evidence"] != "distinct"])
+        tokens += self.list_artefact_tokens(name, text) if row.artefact else []
+        tokens += self.list_action_tokens(name)
+        if row.action == "keep":
+            tokens += list(named["other"][named["evidence"] == "unsupported"])
+        for _, others in sides.groupby("strength")["other"] if len(sides) > 1 else ():
             tokens += truncate_list([[other] for other in others], 5)
-        if len(members := self.groups[row.group]) > 1:
-            tokens += [*list_group_tokens(members), *self.count_group_recoveries(row.group)]
         return [*tokens, row.top_sample_share]
 
     def find_destinations(self, perturbation):
@@ -255,9 +315,13 @@ class Case:
 EXPECTATIONS = {
     r"\d+ of the |All \d+ ": Case.expect_answer,
     "Lost when": Case.expect_dependences,
-    "Reproducible overall": Case.expect_weak_perturbations,
-    "Cluster ": Case.expect_worst_clusters,
-    "Merging into": Case.expect_merges,
+    "Split test": Case.expect_evidence_counts,
+    "No split could": Case.expect_nothing,
+    "Check ": Case.expect_checks,
+    "Merge |Your choice": Case.expect_merges,
+    "Though reproducible": Case.expect_weak_perturbations,
+    "Borderline": Case.expect_borderline,
+    "Cluster ": Case.expect_worst_cluster,
     "The worst run": Case.expect_worst_run,
     r"Of \d+ markers": Case.expect_markers,
     "Not counted": Case.expect_external_partitions,
@@ -268,7 +332,7 @@ get_case = cache(Case)
 
 def check_finding(case, finding):
     (pattern,) = (pattern for pattern in EXPECTATIONS if re.match(pattern, finding))
-    assert_tokens(finding, EXPECTATIONS[pattern](case))
+    assert_tokens(finding, EXPECTATIONS[pattern](case, finding))
     assert not STORED_NAME.search(finding)
     return pattern
 
@@ -415,7 +479,7 @@ def drop_missing(*values):
 
 
 def list_boundary_tokens(row):
-    return drop_missing(row.other, row.density_ratio, row.connectivity, row.mixed)
+    return drop_missing(row.other, row.replication, row.q)
 
 
 def list_marker_tokens(row):
@@ -438,7 +502,8 @@ def check_overview(case, page):
         element,
         case.clusters,
         lambda row: [
-            *(row.cluster, row.n_recovered, row.n_runs, *list_failure_count_tokens(row)),
+            *(row.cluster, row.n_recovered, row.n_runs, *case.list_action_tokens(row.cluster)),
+            *list_failure_count_tokens(row),
             *(*list_worst_tokens(row), *list_control_tokens(row), row.size),
         ],
     )
@@ -470,8 +535,7 @@ def check_outcomes(case, element, name, shares):
 
 
 def check_cluster_sections(case, page, destinations, composition):
-    labels, pairs = case.adata.obs["leiden"].astype(str), get.boundaries(case.adata)
-    pairs = pairs.sort_values("connectivity", ascending=False, kind="stable")
+    labels = case.adata.obs["leiden"].astype(str)
     shares = {
         name: pd.crosstab(
             labels.to_numpy().repeat(table.shape[1]), table.stack().to_numpy(), normalize="index"
@@ -481,20 +545,14 @@ def check_cluster_sections(case, page, destinations, composition):
     for section, name in zip(page.select(".cluster"), case.clusters.index, strict=True):
         text = " ".join(element.text for element in section.select("h2, .status, .recovery"))
         assert_tokens(text, case.expect_cluster_section(name))
-        row = case.clusters.loc[name]
-        members = case.groups[row.group]
-        needs_explanation = len(members) > 1 and row.partner not in ["", *members]
-        assert ("weigh all runs" in section.text) == needs_explanation
         tables = {table["data-table"].split("_")[-1]: table for table in section.select(".table")}
         check_outcomes(case, tables.pop("outcomes"), name, shares)
         check_table(tables.pop("composition"), composition.loc[[name]], list_composition_tokens)
-        adjacent = pairs[(pairs["cluster"] == name) | (pairs["other"] == name)]
-        other = adjacent["other"].where(adjacent["cluster"] == name, adjacent["cluster"])
-        adjacent = adjacent.assign(other=other)
         evidence = section.select_one(".evidence").text
-        assert_tokens(evidence, case.expect_cluster_evidence(name, adjacent))
-        if len(adjacent):
-            check_table(tables.pop("boundaries"), adjacent[:8], list_boundary_tokens)
+        assert_tokens(evidence, case.expect_cluster_evidence(name, evidence))
+        if len(sides := case.sides[case.sides["cluster"] == name]):
+            sides = sides.drop(columns=["strength", "mixed"])
+            check_table(tables.pop("boundaries"), sides, list_boundary_tokens)
         if case.markers is not None and name in case.markers.index:
             check_table(tables.pop("markers"), case.markers.loc[[name]], list_marker_tokens)
         assert not tables
@@ -517,18 +575,19 @@ def check_composition_sentences(page, composition):
 
 def check_other_sections(case, page, composition):
     tables = {table["data-table"]: table for table in page.select("main > section .table")}
-    pairs = get.boundaries(case.adata)
     check_table(
-        tables.pop("boundaries"), pairs, lambda row: [row.cluster, *list_boundary_tokens(row)]
+        tables.pop("boundaries"),
+        case.pairs,
+        lambda row: [
+            *(row.cluster, *list_boundary_tokens(row)),
+            *drop_missing(row.density_ratio, row.density_ratio_upper, row.density_z, row.mixed),
+        ],
     )
-    total, verdicts = page.find(id="pair-counts").text.split(": ")
-    assert_tokens(total, [len(pairs)])
-    counts = re.findall(r"(\d+) (separated|not separated|too few cells)", verdicts)
-    assert {verdict: int(count) for count, verdict in counts} == Counter(pairs["verdict"])
+    for paragraph in page.select("#boundaries > p:not(.note)"):
+        check_finding(case, paragraph.text)
     joined = [group for group, names in case.groups.items() if len(names) > 1]
-    for group, cells in zip(
-        joined, read_rows(tables.pop("merged_groups")) if joined else [], strict=True
-    ):
+    merges = read_rows(tables.pop("boundaries_Advised merges")) if joined else []
+    for group, cells in zip(joined, merges, strict=True):
         size = case.clusters["size"][case.groups[group]].sum()
         expected = [
             *list_group_tokens(case.groups[group]),
@@ -595,7 +654,7 @@ def check_embedding(case, page, destinations):
 
 @pytest.mark.parametrize("seed", SEEDS[:4])
 def test_every_number_on_the_page_equals_its_table(seed, tmp_path):
-    case = get_case(seed)
+    case = Case(seed, sample="sample")
     page = write_page(case.adata, tmp_path, **DESIGN, **case.options)
     destinations = {name: case.find_destinations(name) for name in get.summary(case.adata).index}
     composition = get.composition(case.adata, **DESIGN)

@@ -17,6 +17,7 @@ from support import (
     make_cells,
     make_gaussian_groups,
     run_tool,
+    with_expression,
 )
 
 import scstab
@@ -64,7 +65,10 @@ def test_findings_keep_their_limits_with_100_long_names(template):
     short_names = abbreviate_names(get.clusters(adata).index.unique("cluster"))
     assert len(set(short_names.values())) == 100
     assert max(map(len, short_names.values())) <= 41
-    assert f"{short_names[get.clusters(adata, by='cluster').index[0]]} (0/1)" in findings[0]
+    assert (
+        f"{short_names[get.clusters(adata, by='cluster').index[0]]} (recovered in 0 of 1 run)"
+        in findings[0]
+    )
 
 
 @pytest.mark.parametrize("kind", ["middle", "end", "short_words"])
@@ -81,7 +85,8 @@ def test_results_paragraph_has_the_full_names(scored):
     table = get.clusters(scored, by="cluster", **options)
     assert not table["reproducible"].any()
     assert all(
-        f"{row.Index} ({row.n_recovered}/{row.n_runs})" in text for row in table.itertuples()
+        re.search(rf"{row.Index} \((recovered in )?{row.n_recovered} of {row.n_runs}\b", text)
+        for row in table.itertuples()
     )
 
 
@@ -91,6 +96,8 @@ def test_first_finding_states_the_rerun_steps(counts):
     run_tool("subsample", fixed, embed="fixed")
     assert re.search("reran .*PCA", get.findings(counts)[0])
     assert "held the coordinates fixed" in get.findings(fixed)[0]
+    assert "reproducible on fixed coordinates:" in get.findings(fixed)[0]
+    assert "fixed coordinates" not in get.findings(counts)[0]
 
 
 @pytest.mark.parametrize(
@@ -105,7 +112,7 @@ def test_findings_distinguish_a_merge_from_a_shifted_boundary(sizes, expected):
 def test_findings_name_a_label_that_no_cluster_matches():
     adata = compare_partitions(identical=np.repeat(["0", "1", "2"], [100, 160, 40]))
     adata.obs["subtype"] = np.repeat(["A", "B_resting", "B_activated", "C"], [100, 100, 60, 40])
-    assert "B_activated (0/1)" in get.findings(adata, annotation="subtype")[0]
+    assert "B_activated (recovered in 0 of 1 run)" in get.findings(adata, annotation="subtype")[0]
 
 
 def test_findings_report_the_worst_run_rather_than_the_median():
@@ -145,7 +152,9 @@ def test_unreproduced_recipe_is_stated_first_and_suggests_no_merge():
     run_tool("subsample", adata)
     findings = get.findings(adata)
     assert findings[0].index("does not reproduce") < findings[0].index("not reproducible")
-    assert "Merging" not in " ".join(findings)
+    adata = with_expression(adata)
+    assert not re.search("[Mm]erge ", " ".join(get.findings(adata)))
+    assert set(get.clusters(adata, by="cluster")["action"]) == {"keep"}
 
 
 def test_runs_whose_control_loses_the_labels_are_not_counted(adata):
@@ -153,7 +162,7 @@ def test_runs_whose_control_loses_the_labels_are_not_counted(adata):
     with pytest.warns(UserWarning, match="embed"):
         run_tool("subsample", adata, embed=lambda cells: cells.obsm["X_pca"][:, 5:])
     assert set(get.clusters(adata, by="cluster")["n_runs"]) == {2}
-    assert re.search("subsampling .* not counted", get.findings(adata)[1])
+    assert re.search("subsampling .* not counted", get.findings(adata)[0])
 
 
 def test_skip_reason_appears_once_in_the_findings_and_on_the_page(adata, tmp_path):

@@ -9,12 +9,9 @@ from typing import Any, ClassVar, NamedTuple, Self
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.boundaries import MAX_DENSITY_RATIO, Boundaries, find_boundaries
 from .._analysis.recovery import Recovery, RecoveryThresholds
 from .._analysis.result import Result
-from .._core.errors import UnsupportedError
 from .._core.staleness import Staleness
-from .._input.geometry import read_geometry
 from .._text.columns import Column
 from .._text.names import NameFormatter, truncate_text
 
@@ -30,7 +27,6 @@ class AnalysisContext:
     qc: str | Iterable[str] | None = None
     options: Mapping[str, Any] = field(default_factory=dict)
     """The arguments that only one analysis reads, under its name."""
-    max_density_ratio: float = MAX_DENSITY_RATIO
     _loaded: dict[type, Any] = field(default_factory=dict, init=False, repr=False)
 
     @property
@@ -41,15 +37,6 @@ class AnalysisContext:
     @cached_property
     def recovery(self) -> Recovery:
         return Recovery(self.result, self.thresholds)
-
-    @cached_property
-    def boundaries(self) -> Boundaries:
-        """The boundaries, or the reason why they cannot be measured."""
-        try:
-            geometry = read_geometry(self.adata, self.result)
-        except UnsupportedError as reason:
-            return Boundaries(unavailable=str(reason))
-        return find_boundaries(self.result, geometry, self.max_density_ratio)
 
     def load_analysis[A: Analysis](self, analysis_type: type[A]) -> A | None:
         if analysis_type not in self._loaded:

@@ -1,6 +1,5 @@
 """Which clusters are adjacent, and whether a density minimum separates them."""
 
-from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import numpy as np
@@ -11,22 +10,16 @@ from .._core.errors import UnsupportedError
 from .._core.labels import Labels
 from .._core.states import Separation
 from .._kernels.principal_components import compute_pca
-from ..metrics._contingency import ContingencyTable
-from .density import ClusterMoments, find_density_minimum, project_on_discriminant
-from .result import Result
+from .density import ClusterMoments, DensityMinimum, find_density_minimum, project_on_discriminant
 
 MAX_DENSITY_RATIO = 0.6
 MAX_BOUNDARY_CLUSTERS = 500
 
 _MIN_CONNECTIVITY, _MIN_BORDER_SHARE = 0.01, 0.1
 _MIN_Z_SCORE, _MIN_Z_SCORE_OF_ALL_BORDER_CELLS = 3, 3.5
-_MIN_CELLS_TO_FIT, _MIN_CELLS_TO_DISMISS_MINIMUM = 5, 15
+_MIN_CELLS_TO_FIT, _MIN_CELLS_TO_DISMISS = 5, 15
 _MAX_DIMENSIONS = 100
-_COLUMN_DTYPES = {
-    **dict.fromkeys(("cluster", "other"), "str"),
-    **dict.fromkeys(("connectivity", "mixed", "density_ratio"), "float"),
-    "verdict": "str",
-}
+PAIR_COLUMNS = ("first", "second", "connectivity", "n_between", "n_side")
 
 
 class ClusteredGeometry(NamedTuple):
@@ -37,29 +30,20 @@ class ClusteredGeometry(NamedTuple):
     graph: sparse.csr_matrix
 
 
-def _build_table(rows: list[tuple]) -> pd.DataFrame:
-    return pd.DataFrame(rows, columns=list(_COLUMN_DTYPES)).astype(_COLUMN_DTYPES)
-
-
-@dataclass(frozen=True, eq=False)
-class Boundaries:
-    table: pd.DataFrame = field(default_factory=lambda: _build_table([]))
-    """One row per pair of adjacent clusters."""
-    unavailable: str = ""
-    """Why they could not be measured, in which case the table is empty."""
-
-    def require(self) -> Boundaries:
-        """Return the boundaries, or raise if they could not be measured."""
-        if self.unavailable:
-            raise UnsupportedError(self.unavailable)
-        return self
+class Boundaries(NamedTuple):
+    table: pd.DataFrame
+    """One row per pair of adjacent clusters, with the codes ``first`` and ``second``."""
 
     def build_adjacency(self, labels: Labels, *verdicts: Separation) -> np.ndarray:
         """Return clusters × clusters, by code: whether the pair has one of ``verdicts``."""
-        rows, names = self.table[self.table["verdict"].isin(verdicts)], pd.Index(labels.names)
-        adjacency = np.zeros((len(names), len(names)), bool)
-        adjacency[names.get_indexer(rows["cluster"]), names.get_indexer(rows["other"])] = True
-        return adjacency | adjacency.T
+        return build_pair_mask(labels, self.table[self.table["verdict"].isin(verdicts)])
+
+
+def build_pair_mask(labels: Labels, pairs: pd.DataFrame) -> np.ndarray:
+    """Return clusters × clusters, by code: whether two clusters are a row of ``pairs``."""
+    mask = np.zeros((len(labels.names),) * 2, bool)
+    mask[pairs["first"], pairs["second"]] = True
+    return mask | mask.T
 
 
 def check_cluster_count(labels: Labels) -> None:
@@ -78,19 +62,15 @@ def build_indicator_matrix(codes: np.ndarray, code_count: int) -> sparse.csr_mat
     return sparse.csr_matrix((ones, codes[is_labelled], row_starts), (len(codes), code_count))
 
 
-def find_boundaries(
-    result: Result, geometry: ClusteredGeometry, max_density_ratio: float = MAX_DENSITY_RATIO
-) -> Boundaries:
-    table = measure_boundaries(result.labels, geometry, max_density_ratio).table
-    names = pd.Index(result.labels.names)
-    pairs = np.column_stack([names.get_indexer(table[side]) for side in ("cluster", "other")])
-    return Boundaries(table.assign(mixed=_compute_mixing_rates(result, pairs)))
-
-
 def measure_boundaries(
     labels: Labels, geometry: ClusteredGeometry, max_density_ratio: float = MAX_DENSITY_RATIO
 ) -> Boundaries:
-    """Return every column except ``mixed``, which needs runs and is left NaN."""
+    sizes = np.array(list(labels.count_cells().values()))
+    return Boundaries(judge_separation(count_pairs(labels, geometry), sizes, max_density_ratio))
+
+
+def count_pairs(labels: Labels, geometry: ClusteredGeometry) -> pd.DataFrame:
+    """Return the ``PAIR_COLUMNS`` of each pair of adjacent clusters."""
     coordinates = _limit_dimensions(geometry.coordinates)
     members = build_indicator_matrix(labels.codes, len(labels.names)).tocsc()
     weights_to_clusters = (geometry.graph @ members).tocsc()
@@ -108,16 +88,36 @@ def measure_boundaries(
             np.r_[border_cells[first], border_cells[second]], return_counts=True
         )
         is_third_party = ~np.isin(labels.codes[cells], (first, second))
-        density_ratio, verdict = _assess_separation(
+        minimum = _count_between(
             moments[first],
             moments[second],
             coordinates[cells[is_third_party]],
             border_counts[is_third_party] == 2,
-            max_density_ratio,
         )
-        names = labels.names[first], labels.names[second]
-        rows.append((*names, connectivity[first, second], np.nan, density_ratio, verdict.value))
-    return Boundaries(_build_table(rows))
+        rows.append((first, second, connectivity[first, second], *minimum))
+    dtypes = dict.fromkeys(PAIR_COLUMNS, int) | {"connectivity": float}
+    return pd.DataFrame(rows, columns=PAIR_COLUMNS).astype(dtypes)
+
+
+def judge_separation(
+    pairs: pd.DataFrame, sizes: np.ndarray, max_density_ratio: float
+) -> pd.DataFrame:
+    """Add the ``verdict``, and the three values that decide it. ``sizes`` is by code."""
+    minimum = DensityMinimum(pairs["n_between"].to_numpy(), pairs["n_side"].to_numpy())
+    is_small = np.minimum(sizes[pairs["first"]], sizes[pairs["second"]]) < _MIN_CELLS_TO_DISMISS
+    has_power = minimum._replace(middle=0).z_score > _MIN_Z_SCORE
+    conditions = {
+        Separation.SEPARATED: (minimum.z_score > _MIN_Z_SCORE)
+        & (minimum.upper_ratio < max_density_ratio),
+        Separation.NOT_SEPARATED: has_power & ~(is_small & (minimum.ratio < max_density_ratio)),
+    }
+    verdicts = np.select(list(conditions.values()), list(conditions), Separation.TOO_FEW_CELLS)
+    return pairs.assign(
+        density_ratio=minimum.ratio,
+        density_ratio_upper=minimum.upper_ratio,
+        density_z=minimum.z_score,
+        verdict=pd.array(verdicts, "str"),
+    )
 
 
 def _limit_dimensions(coordinates: np.ndarray) -> np.ndarray:
@@ -147,27 +147,13 @@ def _compute_connectivity(weights: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return connectivity, (connectivity > _MIN_CONNECTIVITY) | shares_border
 
 
-def _compute_mixing_rates(result: Result, pairs: np.ndarray) -> np.ndarray:
-    """Return, per pair, the share of runs in which both have their plurality in one cluster."""
-    runs = result.list_runs(*result.rerun_perturbations)
-    destinations = np.full((len(runs), len(result.labels.names)), -1)
-    for row, run in enumerate(runs):
-        table = ContingencyTable(result.get_partition(run).codes, result.labels.codes)
-        destinations[row] = table.find_majority_rows()
-    first, second = destinations[:, pairs[:, 0]], destinations[:, pairs[:, 1]]
-    has_both = (first >= 0) & (second >= 0)
-    with np.errstate(invalid="ignore"):
-        return (has_both & (first == second)).sum(axis=0) / has_both.sum(axis=0)
-
-
-def _assess_separation(
+def _count_between(
     first: ClusterMoments,
     second: ClusterMoments,
     border_coordinates: np.ndarray,
     borders_both: np.ndarray,
-    max_density_ratio: float,
-) -> tuple[float, Separation]:
-    """Return the density ratio and the verdict for one pair.
+) -> DensityMinimum:
+    """Return the deeper significant minimum of two counts, or else that of the first count.
 
     ``border_coordinates`` are other clusters' cells next to either. The first count includes those
     in ``borders_both``, or a third cluster between the two would look like empty space. Beside two
@@ -175,19 +161,14 @@ def _assess_separation(
     """
     sizes = len(first.residuals), len(second.residuals)
     if min(sizes) < _MIN_CELLS_TO_FIT:
-        return np.nan, Separation.TOO_FEW_CELLS
+        return DensityMinimum(0, 0)
     if np.array_equal(first.mean, second.mean):
-        return 1, Separation.NOT_SEPARATED
+        return DensityMinimum(sum(sizes), sum(sizes))
     positions = project_on_discriminant(first, second, border_coordinates)
-    minimum = find_density_minimum(positions[np.r_[np.ones(sum(sizes), bool), borders_both]])
-    for candidate, min_z_score in (
-        (minimum, _MIN_Z_SCORE),
-        (find_density_minimum(positions), _MIN_Z_SCORE_OF_ALL_BORDER_CELLS),
-    ):
-        if candidate.z_score > min_z_score and candidate.upper_ratio < max_density_ratio:
-            return candidate.ratio, Separation.SEPARATED
-    has_power = minimum._replace(middle=0).z_score > _MIN_Z_SCORE
-    is_ambiguous = min(sizes) < _MIN_CELLS_TO_DISMISS_MINIMUM and minimum.ratio < max_density_ratio
-    if has_power and not is_ambiguous:
-        return minimum.ratio, Separation.NOT_SEPARATED
-    return minimum.ratio, Separation.TOO_FEW_CELLS
+    minima = (
+        find_density_minimum(positions[np.r_[np.ones(sum(sizes), bool), borders_both]]),
+        find_density_minimum(positions),
+    )
+    thresholds = _MIN_Z_SCORE, _MIN_Z_SCORE_OF_ALL_BORDER_CELLS
+    significant = [item for item, z in zip(minima, thresholds, strict=True) if item.z_score > z]
+    return min(significant, key=lambda minimum: minimum.upper_ratio, default=minima[0])

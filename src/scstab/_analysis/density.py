@@ -1,6 +1,6 @@
 """The minimum of the cell density between two clusters."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy.special import xlogy
@@ -25,24 +25,27 @@ class ClusterMoments(NamedTuple):
 
 
 class DensityMinimum(NamedTuple):
-    """The cell counts of two windows of equal width."""
+    """The cell counts of two windows of equal width, or arrays of such counts."""
 
-    middle: int
-    side: int
+    middle: Any
+    side: Any
     """The smaller of the highest counts on the left and on the right."""
 
     @property
-    def ratio(self) -> float:
-        return self.middle / self.side if self.side else np.nan
+    def ratio(self) -> Any:
+        return self.middle / np.where(self.side, self.side, np.nan)
 
     @property
-    def upper_ratio(self) -> float:
+    def upper_ratio(self) -> Any:
         """The ratio plus one standard error, since the lowest of many windows is biased low."""
         return self.ratio * np.exp(np.sqrt(1 / (self.middle + 0.5) + 1 / (self.side + 0.5)))
 
     @property
-    def z_score(self) -> float:
-        return float(_compare_poisson_counts(self.side, self.middle))
+    def z_score(self) -> Any:
+        """The signed root deviance of two Poisson counts, which is also valid for zero."""
+        middle, side, total = self.middle, self.side, self.middle + self.side
+        deviance = 2 * (xlogy(side, side) + xlogy(middle, middle) - xlogy(total, total / 2))
+        return np.sign(side - middle) * np.sqrt(np.maximum(deviance, 0))
 
 
 def project_on_discriminant(
@@ -92,12 +95,5 @@ def find_density_minimum(positions: np.ndarray) -> DensityMinimum:
         right = np.maximum.accumulate(counts[::-1])[::-1][starts + width]
         candidates.append([counts[starts], np.minimum(left, right)])
     middle, side = np.concatenate(candidates, axis=1)
-    best = _compare_poisson_counts(side, middle).argmax()
+    best = DensityMinimum(middle, side).z_score.argmax()
     return DensityMinimum(int(middle[best]), int(side[best]))
-
-
-def _compare_poisson_counts(first: np.ndarray | int, second: np.ndarray | int) -> np.ndarray:
-    """Return the signed root deviance, a z-score that is also valid for counts of zero."""
-    total = first + second
-    deviance = 2 * (xlogy(first, first) + xlogy(second, second) - xlogy(total, total / 2))
-    return np.sign(first - second) * np.sqrt(np.maximum(deviance, 0))

@@ -9,13 +9,16 @@ import numpy as np
 import pandas as pd
 
 from .._core.arguments import validate_proportion
+from .._core.messages import format_count
 from .._core.states import Cause, Outcome, PerturbationKind, Reproduction
+from .._execute.controls import is_refit_control
 from .outcomes import MIN_JACCARD, OUTCOME_DTYPE, classify_outcomes
 from .result import Result
 from .run_sets import compute_median, interleave_tables
 
 MIN_RECOVERY = 0.8
 MARGIN = 0.25
+BORDERLINE_RUNS = 2
 FAILURE_MODES = (Outcome.MERGED, Outcome.SPLIT, Outcome.SHIFTED)
 
 
@@ -60,6 +63,14 @@ def summarize_recovery(
         "worst_n_runs": pd.arrays.IntegerArray(n_runs[worst, labels], ~has_failures),
     }
     return pd.DataFrame(columns)
+
+
+def _find_borderline(table: pd.DataFrame, min_recovery: float) -> pd.Series:
+    """Mask the labels whose runs disagree, and whose verdict ``BORDERLINE_RUNS`` would reverse."""
+    n_recovered, n_runs = table["n_recovered"], table["n_runs"]
+    changed = n_recovered + np.where(table["reproducible"], -BORDERLINE_RUNS, BORDERLINE_RUNS)
+    is_reversed = (changed.clip(0, n_runs) / n_runs >= min_recovery) != table["reproducible"]
+    return is_reversed & (n_recovered > 0) & (n_recovered < n_runs)
 
 
 class GroupDependence(NamedTuple):
@@ -141,20 +152,60 @@ class Recovery:
 
     @cached_property
     def pooled(self) -> pd.DataFrame:
-        """One row per cluster, over ``result.counted_runs``, beside the seed control."""
+        """One row per cluster, over ``result.counted_runs``, beside the seed runs."""
         result, runs = self.result, self.result.counted_runs
-        jaccard, controls = self.jaccard[self.locate_runs(runs)], result.list_control_runs()
+        jaccard = self.jaccard[self.locate_runs(runs)]
+        controls = result.list_control_runs() or self._list_runs_of(PerturbationKind.SEED)
+        refit_controls = self._list_refit_controls()
         perturbations = result.runs["perturbation"][runs]
         table = summarize_recovery(jaccard, perturbations, self.thresholds).set_axis(self.clusters)
         table.insert(0, "size", self.sizes)
+        table.insert(5, "borderline", _find_borderline(table, self.thresholds.min_recovery))
         return table.assign(
             control_recovery_rate=self.compute_rate(controls),
             n_controls=self.count_runs(controls),
+            refit_control_recovery_rate=self.compute_rate(refit_controls),
+            n_refit_controls=self.count_runs(refit_controls),
             **self.find_failure_modes(runs),
             jaccard_median=compute_median(jaccard),
             jaccard_min=np.fmin.reduce(jaccard),
             worst_run=self._find_worst_runs(runs),
         )
+
+    def _list_runs_of(self, kind: PerturbationKind) -> list[str]:
+        info = self.result.perturbation_info
+        return self.result.list_runs(*(name for name in info if info[name].kind == kind))
+
+    def _list_refit_controls(self) -> list[str]:
+        """Return the runs that reseed the rerun preprocessing, and change nothing else."""
+        controls = sorted(filter(is_refit_control, self.result.controls.values()))
+        return self.result.list_runs(*controls[:1]) or self._list_runs_of(
+            PerturbationKind.INTEGRATION_SEED
+        )
+
+    def list_notes(self) -> list[str]:
+        """Return the ``note`` of each cluster."""
+        result, notes = self.result, []
+        is_reproduced = result.get_reproduction(result.counted_perturbations[0]) != Reproduction.NO
+        for run_count in self._count_undersized_runs():
+            runs = format_count(run_count, "run")
+            parts = [f"fewer cells than the number of neighbours in {runs}"] if run_count else []
+            parts += [] if is_reproduced else ["the recipe does not reproduce the reference"]
+            notes.append("; ".join(parts))
+        return notes
+
+    def _count_undersized_runs(self) -> np.ndarray:
+        """Count, per cluster, the runs whose fewer cells or larger k left it with under k cells."""
+        result = self.result
+        if "n_neighbors" not in result.reference.parameters:
+            return np.zeros(len(self.clusters), int)
+        runs = result.runs.loc[result.list_runs(*result.rerun_perturbations)]
+        reference_k = result.reference.recipe.n_neighbors
+        k = runs["value"].astype(object).where(runs["parameter"] == "n_neighbors", reference_k)
+        k = k.to_numpy(int)[:, None]
+        n_present = self.n_present[self.locate_runs(runs.index)]
+        is_perturbed = (n_present < self.sizes) | (k > reference_k)
+        return ((n_present > 0) & (n_present < k) & is_perturbed).sum(axis=0)
 
     @cached_property
     def by_perturbation(self) -> pd.DataFrame:

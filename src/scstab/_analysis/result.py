@@ -32,6 +32,7 @@ _DEFAULT_ORDER = (
     *("resolution", "representation", "subsample", "subsample_graph", "n_neighbors"),
     *("integration_seed", "seed"),
 )
+_SEED_KINDS = (PerturbationKind.SEED, PerturbationKind.INTEGRATION_SEED)
 
 
 class PerturbationInfo(NamedTuple):
@@ -125,8 +126,13 @@ class Result:
 
     @property
     def counted_perturbations(self) -> list[str]:
-        """The perturbations behind ``recovery_rate``: the reruns, or else external partitions."""
-        return self.rerun_perturbations or self.perturbations
+        """The perturbations behind ``recovery_rate``: the reruns, or else external partitions.
+
+        Reruns that change only a seed count only if there are no others.
+        """
+        reruns, info = self.rerun_perturbations, self.perturbation_info
+        changes = [name for name in reruns if info[name].kind not in _SEED_KINDS]
+        return changes or reruns or self.perturbations
 
     @property
     def counted_runs(self) -> list[str]:

@@ -11,7 +11,7 @@ from .._core.arguments import validate_choice, validate_list, validate_seed
 from .._core.files import check_writable
 from .._core.threads import resolve_thread_count
 from .._execute.copies import ignore_duplicate_names
-from .._input.columns import read_labels, read_numeric_column
+from .._input.columns import read_labels, read_qc_column
 from .._input.design import read_design, read_samples
 from .._input.expression import map_gene_symbols, read_genes, read_var
 from .._input.representations import find_embedding_key
@@ -67,7 +67,7 @@ def check_columns(adata: AnnData, options: Namespace) -> None:
     if options.basis is not None:
         find_embedding_key(adata, options.basis)
     for column in options.qc or ():
-        read_numeric_column(adata, column, "--qc")
+        read_qc_column(adata, column, "--qc")
     if options.condition is not None:
         read_design(adata, **select_options(options, DESIGN_FLAGS))
 

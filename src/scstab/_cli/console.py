@@ -45,11 +45,9 @@ def _format_cluster_table(table: pd.DataFrame) -> list[str]:
         "seed control": _format_percentages(rows["control_recovery_rate"]),
         "reproducible": rows["reproducible"].map({True: "yes", False: "no"}),
         "failure mode": _append_details(rows["failure_mode"].fillna("-"), rows["partner"]),
-        "group": rows["group"],
+        "evidence": rows["evidence"].replace("", "-"),
+        "action": _append_details(rows["action"], rows["artefact"]),
     }
-    if "top_sample" in rows:
-        shares = _format_percentages(rows["top_sample_share"])
-        columns["top sample"] = _append_details(rows["top_sample"], shares)
     lines = [pd.DataFrame(columns).reset_index().to_string(index=False, max_colwidth=24)]
     if omitted_count := len(table) - len(rows):
         lines.append(f"per_cluster.csv has {format_count(omitted_count, 'more row')}.")
@@ -70,7 +68,9 @@ def _format_file_notes(
 ) -> list[str]:
     lines = []
     if reason := summary.boundaries.unavailable:
-        missing = "boundaries" if summary.merging else "boundaries and no merged grouping"
+        missing = (
+            "boundaries" if summary.boundaries.merging else "boundaries and no merged grouping"
+        )
         lines.append(f"No {missing}: {reason}")
     lines.append(f"Wrote {', '.join(written_files)} to {output_directory}")
     if leftover_files := list_leftover_files(output_directory, written_files):

@@ -85,8 +85,8 @@ def write_outputs(summary: ResultSummary, options: Namespace) -> list[str]:
 def _build_tables(summary: ResultSummary, options: Namespace) -> dict[str, pd.DataFrame]:
     result = summary.result
     cells = get.cells(summary.adata, result.key, annotation=result.annotation).rename_axis("cell")
-    if summary.merging is not None:
-        cells["merged"] = summary.merging.to_categorical()
+    if summary.boundaries.merging is not None:
+        cells["merged"] = summary.boundaries.merging.to_categorical()
     tables = {
         "per_cluster.csv": summary.cluster_table,
         "summary.csv": summary.run_summary,
@@ -94,11 +94,11 @@ def _build_tables(summary: ResultSummary, options: Namespace) -> dict[str, pd.Da
         "clusters.csv": summary.recovery.by_perturbation,
         "cells.csv": cells,
     }
-    if not summary.boundaries.unavailable:
-        tables["boundaries.csv"] = summary.boundaries.table.set_index("cluster")
     for analysis in summary.analyses:
         if not analysis.staleness:
             tables[f"{analysis.name}.csv"] = analysis.build_table()
+    if summary.boundaries.unavailable:
+        del tables["boundaries.csv"]
     if options.grid_search:
         tables["grid_search.csv"] = get.grid_search(summary.adata, GRID_SEARCH_KEY)
     return tables

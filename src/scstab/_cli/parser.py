@@ -135,7 +135,7 @@ def _add_file_flags(add: _AddArgument) -> None:
     )
     add("--write-h5ad", action="store_true", help="also write scored.h5ad")
     add("--annotation", metavar="COLUMN", help="score these cell types in place of the clusters")
-    add("--qc", nargs="+", metavar="COLUMN", help="give each cluster's median of these")
+    add("--qc", nargs="+", metavar="COLUMN", help="screen the clusters for these QC columns")
     add("--basis", metavar="KEY", help="the embedding to draw; by default the UMAP")
     add("--version", action="version", version=f"scstab {__version__}")
 

@@ -17,6 +17,7 @@ class ResultType(StrEnum):
     SNC = "snc"
     SWEEP = "sweep"
     GRID_SEARCH = "grid_search"
+    BOUNDARIES = "boundaries"
 
 
 class PerturbationKind(StrEnum):

@@ -11,7 +11,16 @@ type SlotKey = str | Any
 """A key such as ``"leiden"``, or its accessor ``A.obs["leiden"]``. Functions receive the key."""
 
 _OBS_PARAMETERS = (
-    *("key", "reference", "annotation", "groupby", "stratify", "partitions", "restrict_to"),
+    *(
+        "key",
+        "labels",
+        "reference",
+        "annotation",
+        "groupby",
+        "stratify",
+        "partitions",
+        "restrict_to",
+    ),
     *("sample", "condition", "paired_by", "covariates", "qc", "batch", "steps"),
 )
 _SLOTS_BY_PARAMETER = {

@@ -55,14 +55,18 @@ def restrict_labels(adata: AnnData, labels: Labels, restrict_to: Restriction | N
     return labels.restrict(parent.isin(categories))
 
 
-def read_numeric_column(adata: AnnData, name: str, parameter: str) -> np.ndarray:
-    """Return a numeric ``.obs`` column. Errors name ``parameter``, the argument that chose it."""
-    if name not in adata.obs.columns or read_column(adata, name).dtype.kind not in "fiub":
-        numeric = quote_names(read_user_obs(adata).select_dtypes("number"))
-        raise ValueError(
-            f"{parameter}={name!r} is not a numeric column of .obs. These are: {numeric}."
-        )
-    return read_column(adata, name).to_numpy(float, na_value=np.nan)
+def read_qc_column(adata: AnnData, name: str, parameter: str = "qc") -> np.ndarray | Labels:
+    """Return numbers, with NaN where not finite, or else labels. Errors name ``parameter``."""
+    if name not in adata.obs.columns:
+        choices = quote_names(list_user_columns(adata))
+        raise ValueError(f"{parameter}={name!r} is not a column of .obs. Choose from {choices}.")
+    column = read_column(adata, name)
+    if column.isna().all():
+        return np.full(len(column), np.nan)
+    if column.dtype.kind not in "fiu":
+        return encode_labels(column)
+    values = column.to_numpy(float, na_value=np.nan)
+    return np.where(np.isfinite(values), values, np.nan)
 
 
 def read_user_obs(adata: AnnData) -> pd.DataFrame:

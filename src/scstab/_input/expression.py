@@ -69,11 +69,11 @@ def _convert_to_csc(stored: Any) -> sparse.csc_matrix:
         return genes
     # Convert in blocks, because scipy's conversion allocates several times the size of its input.
     blocks = split_range(values.shape[1], max(1, _BLOCK_ENTRIES // values.shape[0]))
-    parts = [_restore_zeros(np.asarray(values[:, start:stop], dtype)) for start, stop in blocks]
+    parts = [restore_zeros(np.asarray(values[:, start:stop], dtype)) for start, stop in blocks]
     return sparse.hstack(parts, format="csc")
 
 
-def _restore_zeros(block: np.ndarray) -> sparse.csc_matrix:
+def restore_zeros(block: np.ndarray) -> sparse.csc_matrix:
     """Undo the shift of each gene's zeros by scaling. No score depends on a constant shift."""
     lowest = block.min(axis=0)
     were_zeros = np.isfinite(lowest) & (lowest < 0) & ((block == lowest).mean(axis=0) > 0.25)

@@ -15,10 +15,13 @@ from .representations import list_representations, read_coordinates
 
 
 def read_geometry(adata: AnnData, result: Result) -> ClusteredGeometry:
+    check_cluster_count(result.labels)
+    return read_recipe_geometry(adata, _require_coordinates(adata, result))
+
+
+def read_recipe_geometry(adata: AnnData, recipe: Recipe) -> ClusteredGeometry:
     from .._kernels.neighbors import to_euclidean
 
-    check_cluster_count(result.labels)
-    recipe = _require_coordinates(adata, result)
     coordinates = _read_recipe_coordinates(adata, recipe)
     graph = read_clustered_graph(adata, recipe, coordinates)
     return ClusteredGeometry(to_euclidean(coordinates, recipe.metric), graph)

@@ -20,6 +20,7 @@ _TOOLS = {
     ResultType.SNC: "snc",
     ResultType.SWEEP: "resolution_sweep",
     ResultType.GRID_SEARCH: "grid_search",
+    ResultType.BOUNDARIES: "boundaries",
 }
 
 

@@ -114,6 +114,12 @@ ANALYSIS_KEYS = _declare(
 )
 """The keys of every analysis in a stability result. Each adds its own ``stored_keys``."""
 
+BOUNDARY_COLUMNS = (
+    *("first", "second", "connectivity", "n_between", "n_side", "replication", "p"),
+    *("p_unadjusted", "explained_by", "genes", "other_genes"),
+)
+BOUNDARY_PARAMS = ("sample", "qc", "layer", "gene_symbols", "random_state", "covariates")
+
 SAVED_REFERENCE_KEYS = _declare(
     "labels_fingerprint",
     "recorded",
@@ -152,6 +158,11 @@ ENTRY_KEYS: Mapping[ResultType, KeyTree] = {
             *("local", "n_obs"),
             **_COMMON_PARAMS,
         ),
+    ),
+    ResultType.BOUNDARIES: _declare(
+        *("names", "sizes"),
+        table=_declare(*BOUNDARY_COLUMNS),
+        params=_declare("reference", *BOUNDARY_PARAMS, **_COMMON_PARAMS),
     ),
     ResultType.SWEEP: _declare(
         *("finest_passing", "rule"),
@@ -196,6 +207,7 @@ REQUIRED_KEYS: Mapping[ResultType, tuple[str, ...]] = {
         *("params/seed_control", "params/sizes", "params/fingerprints/scored", *_REQUIRED_PARAMS),
     ),
     ResultType.SNC: ("steadiness", "cohesiveness", "baselines", "params/basis", *_REQUIRED_PARAMS),
+    ResultType.BOUNDARIES: ("table", "names", "sizes", "params/covariates", *_REQUIRED_PARAMS),
     ResultType.SWEEP: ("table", "clusters", "branches", *_REQUIRED_PARAMS),
     ResultType.GRID_SEARCH: ("table", "params/recipe", "params/engine", *_REQUIRED_PARAMS),
 }

@@ -65,7 +65,8 @@ def report(
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise ValueError(f"path must be a file whose name ends in .html, not {str(path)!r}.")
     has_other_results = any(
-        list_result_keys(adata, kind) for kind in ResultType if kind != ResultType.STABILITY
+        list_result_keys(adata, kind)
+        for kind in (ResultType.SWEEP, ResultType.GRID_SEARCH, ResultType.SNC)
     )
     if key is None and has_other_results and not list_result_keys(adata, ResultType.STABILITY):
         _write_atomically(path, render_page(adata, None, annotation, basis))

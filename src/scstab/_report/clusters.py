@@ -14,7 +14,7 @@ from .columns import ColumnSets
 from .tables import ClusterLinks, build_table, group_records, list_records
 
 MAX_SECTIONS = 120
-_MAX_ANALYSIS_ROWS, _MAX_BOUNDARIES, _MAX_FLOWS, _MIN_FLOW_SHARE = 25, 8, 3, 0.01
+_MAX_ANALYSIS_ROWS, _MAX_FLOWS, _MIN_FLOW_SHARE = 25, 3, 0.01
 
 
 def build_cluster_sections(
@@ -26,22 +26,14 @@ def build_cluster_sections(
 ) -> list[dict[str, Any]]:
     """Return the sections of the worst ``MAX_SECTIONS`` clusters, worst first."""
     outcomes = group_records(_list_outcomes(summary, destinations), "cluster")
-    pairs = summary.boundaries.table.sort_values("connectivity", ascending=False, kind="stable")
-    boundaries = group_records(list_records(pairs), "cluster", "other")
     analysis_views = [
         (analysis, view, group_records(list_records(view.rows), "cluster"))
         for analysis in analyses
         if (view := analysis["cluster_table"])
     ]
-    # The heading names the cluster, so this table omits its first column.
-    boundary_columns = columns.list_boundary_columns()[1:]
     sections = []
     for row in list_records(summary.cluster_table[:MAX_SECTIONS]):
         name, index = row["cluster"], links.indices[row["cluster"]]
-        adjacent = [
-            pair | {"cluster": name, "other": pair["cluster"]} if pair["other"] == name else pair
-            for pair in boundaries.get(name, [])
-        ]
         stem = f"{summary.noun} {links.short_names[name]}"
         sections.append(
             {
@@ -59,9 +51,6 @@ def build_cluster_sections(
                 "has_other_control": any(
                     outcome["control"] not in ("", summary.result.seed_control)
                     for outcome in outcomes[name]
-                ),
-                "boundaries": build_table(
-                    f"{stem}_boundaries", adjacent, boundary_columns, _MAX_BOUNDARIES
                 ),
                 "analyses": [
                     {
@@ -104,12 +93,12 @@ def _list_outcomes(
 
 
 def _describe_samples_and_qc(summary: ResultSummary, row: Record) -> Iterator[str]:
-    if row.get("top_sample"):
+    if (samples := summary.boundaries.samples) and row["top_sample"]:
         yield (
-            f"Largest contribution: {truncate_text(summary.sample)} "
+            f"Largest contribution: {truncate_text(samples.name)} "
             f"{truncate_text(row['top_sample'])}, with {format_share(row['top_sample_share'])} of "
             "its cells."
         )
-    for name in summary.qc_values:
-        if (median := row[f"median_{name}"]) is not None:
-            yield f"Median {truncate_text(name)}: {median:,.6g}."
+    for column in summary.boundaries.stated_qc:
+        if (median := row.get(f"median_{column.name}")) is not None:
+            yield f"Median {truncate_text(column.name)}: {median:,.6g}."

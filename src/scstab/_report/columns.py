@@ -10,7 +10,6 @@ from .._summary.result import ResultSummary
 from .._text.columns import Column
 from .._text.names import (
     format_change,
-    format_group,
     format_perturbation,
     format_recovery,
     format_run,
@@ -27,6 +26,9 @@ class ColumnSets:
 
     def __init__(self, summary: ResultSummary, links: ClusterLinks) -> None:
         self._result, self._format_name = summary.result, links.format_name
+        self._format_action = partial(
+            summary.boundaries.format_action, format_name=links.format_name
+        )
         self._format_perturbation = cache(partial(format_perturbation, summary.result))
         self.format_change = cache(partial(format_change, summary.result))
         self._cluster = Column(summary.noun.capitalize(), "cluster", links.format_name)
@@ -47,6 +49,8 @@ class ColumnSets:
             self._cluster,
             self._reproducible,
             self._recovered._replace(format_cell=_format_runs_with_bar),
+            Column("Weakest boundary", "evidence"),
+            Column("Advice", "cluster", self._format_action),
             self._failure,
             self._worst_perturbation,
             Column("Recovered in seed control", "control_recovery_rate n_controls", _format_rate),
@@ -67,20 +71,6 @@ class ColumnSets:
                 "control_recovery_rate n_controls control",
                 self._format_control,
             ),
-        ]
-
-    def list_group_columns(self) -> list[Column]:
-        group = Column("Group", "clusters", lambda names: format_group(names, self._format_name))
-        return [group, self._size, self._reproducible, self._recovered, self._worst_perturbation]
-
-    def list_boundary_columns(self) -> list[Column]:
-        return [
-            self._cluster,
-            Column("Adjacent to", "other", self._format_name),
-            Column("Boundary", "verdict"),
-            Column("Density ratio", "density_ratio"),
-            Column("Connectivity", "connectivity"),
-            Column("Share of runs that join them", "mixed", format_share),
         ]
 
     def list_perturbation_columns(self) -> list[Column]:

@@ -10,7 +10,6 @@ from anndata import AnnData
 from .._analyses.interface import Analysis, TableView, draw_analysis, has_figure
 from .._analysis.flow import Destinations
 from .._analysis.run_tables import build_recipe_table
-from .._core.messages import format_count, join_words
 from .._core.states import ResultType
 from .._io.layout import list_result_keys
 from .._search.opening import find_majority_labels
@@ -56,7 +55,6 @@ def build_stability_section(
         "embedding": embedding
         and build_embedding_data(summary, embedding, drawn_cells, destinations, links, colours),
         "perturbation_names": list(map(columns.format_change, result.perturbations)),
-        "merging": _build_merging_section(summary, columns),
         "analyses": analyses,
         "agreement_figure": _render_figure(draw_agreement, [result]),
         "perturbation_table": build_table(
@@ -65,26 +63,6 @@ def build_stability_section(
         "run_table": build_table("runs", list_records(result.runs), columns.list_run_columns()),
         "recipe_table": build_full_table("recipe", build_recipe_table(result).map(str)),
         "methods": format_methods(summary),
-    }
-
-
-def _build_merging_section(summary: ResultSummary, columns: ColumnSets) -> Section:
-    groups = [] if summary.merging is None else list_records(summary.merging.groups)
-    pairs = summary.boundaries.table
-    verdicts = [
-        f"{count:,} {verdict}" for verdict, count in pairs["verdict"].value_counts().items()
-    ]
-    return {
-        "group_table": build_table(
-            "merged_groups",
-            [group for group in groups if len(group["clusters"]) > 1],
-            columns.list_group_columns(),
-        ),
-        "pair_counts": verdicts
-        and f"{format_count(len(pairs), 'adjacent pair')}: {join_words(verdicts)}.",
-        "boundary_table": build_table(
-            "boundaries", list_records(pairs), columns.list_boundary_columns()
-        ),
     }
 
 

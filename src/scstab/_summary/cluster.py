@@ -5,12 +5,10 @@ from typing import Any
 
 import pandas as pd
 
-from .._core.messages import format_count
-from .._core.states import Separation
+from .._core.messages import format_count, join_words
 from .._text.names import (
     NameFormatter,
     format_change,
-    format_group,
     format_list,
     format_outcome,
     format_recovery,
@@ -19,17 +17,11 @@ from .._text.names import (
     format_share,
     truncate_text,
 )
-from .findings import MERGE_EXPLANATION, count_recovered_controls, is_merged_without_partner
+from .findings import count_recovered_controls
 from .result import ResultSummary
 
 type ClusterRow = Mapping[str, Any]
 """A row of ``ResultSummary.cluster_table``."""
-
-_BOUNDARY_SENTENCES = {
-    Separation.NOT_SEPARATED: "Not separated from {}.",
-    Separation.SEPARATED: "Separated from {} by a density minimum.",
-    Separation.TOO_FEW_CELLS: "Too few cells to test the boundary with {}.",
-}
 
 
 def format_failure(row: ClusterRow, format_name: NameFormatter) -> str:
@@ -71,22 +63,13 @@ def describe_recovery(
 def describe_boundaries(
     summary: ResultSummary, name: str, row: ClusterRow, format_name: NameFormatter
 ) -> Iterator[str]:
-    """Describe the boundaries of the cluster ``name``, and its suggested merge."""
-    pairs = summary.boundaries.table
-    pairs = pairs[(pairs["cluster"] == name) | (pairs["other"] == name)]
-    pairs = pairs.sort_values("connectivity", ascending=False, kind="stable")
-    adjacent = pairs["other"].where(pairs["cluster"] == name, pairs["cluster"])
-    if summary.boundaries.unavailable:
-        yield "Its boundaries could not be measured."
-    elif pairs.empty:
-        yield f"No other {summary.noun} is adjacent."
-    for verdict, sentence in _BOUNDARY_SENTENCES.items():
-        if names := list(map(format_name, adjacent[pairs["verdict"] == verdict])):
-            yield sentence.format(format_list(names, summary.noun, max_count=5))
-    if summary.merging is not None and row["group"]:
-        group = summary.merging.groups.loc[row["group"]]
-        if len(group["clusters"]) > 1:
-            recovery = format_recovery(group["n_recovered"], group["n_runs"])
-            yield f"Suggested merge: {format_group(group['clusters'], format_name)}, {recovery}."
-            if is_merged_without_partner(summary, name):
-                yield MERGE_EXPLANATION
+    """Give the advice on the cluster ``name``, and then the evidence for each of its boundaries."""
+    yield summary.boundaries.format_advice(name, format_name)
+    sides = summary.boundaries.sides
+    sides = sides[sides["cluster"] == name]
+    if len(sides) > 1:
+        parts = (
+            f"{evidence} ({format_list(map(format_name, others), max_count=5)})"
+            for evidence, others in sides.groupby("evidence", sort=False)["other"]
+        )
+        yield f"Its boundaries are {join_words(parts)}."

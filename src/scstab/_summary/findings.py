@@ -5,16 +5,18 @@ from typing import NamedTuple
 
 import pandas as pd
 
+from .._analysis.recovery import BORDERLINE_RUNS
 from .._analysis.run_tables import find_worst_run
 from .._core.messages import format_count, join_words
 from .._core.states import Reproduction
 from .._text.names import (
     NameFormatter,
     abbreviate_names,
-    format_group,
+    format_change,
     format_list,
     format_outcome,
     format_perturbation,
+    format_recovery,
     format_run,
     format_score,
     format_score_range,
@@ -26,12 +28,9 @@ from .result import ResultSummary
 
 MAX_FINDINGS, MAX_WORDS = 8, 250
 LIMITATION = "Reproducible does not mean biologically distinct."
-MERGE_EXPLANATION = (
-    "Suggested merges weigh all runs, so they can differ from the usual partner in failed runs."
-)
 
 _MAX_NAMED_CLUSTERS, _MAX_DESCRIBED_CLUSTERS, _MAX_LIST_LENGTH = 10, 2, 3
-_MAX_VERDICT_WORDS, _MAX_WARNING_WORDS, _MAX_RERUN_WORDS = 60, 50, 75
+_MAX_VERDICT_WORDS, _MAX_WARNING_WORDS, _MAX_RERUN_WORDS = 55, 40, 70
 """With the fixed text, these keep the first item within ``MAX_WORDS``."""
 
 
@@ -78,10 +77,10 @@ def list_warnings(summary: ResultSummary) -> list[str]:
     warnings = list(summary.result.stale_warnings)
     if summary.result.reference.reproduced == Reproduction.NO:
         warnings.append(
-            "The recipe (the clustering's settings) does not reproduce the labels even with "
-            "nothing changed, so the counts include that difference."
+            "The pipeline does not reproduce the labels even with nothing changed, so the counts "
+            "include that difference."
         )
-    return warnings
+    return [*warnings, *_format_uncounted_reruns(summary)]
 
 
 def format_verdict(summary: ResultSummary, format_name: NameFormatter, max_named: int) -> str:
@@ -91,19 +90,22 @@ def format_verdict(summary: ResultSummary, format_name: NameFormatter, max_named
     subject = f"{format_count(len(table), summary.noun)} of '{column}'"
     threshold = f"{100 * summary.thresholds.min_recovery:.4g}%"
     failing = table[~table["reproducible"]]
+    reproducible = f"reproducible {result.scope}".strip()
     if failing.empty:
         opening = f"The {subject} is" if len(table) == 1 else f"All {subject} are"
         runs = format_count(len(result.counted_runs), "run")
-        return f"{opening} reproducible: recovered in at least {threshold} of {runs}."
-    counts = (
-        f"{format_name(row.Index)} ({row.n_recovered}/{row.n_runs})"
-        if row.n_runs
-        else f"{format_name(row.Index)} (in no run)"
-        for row in failing.itertuples()
-    )
+        return f"{opening} {reproducible}: recovered in at least {threshold} of {runs}."
+    counts = []
+    for name, recovered_count, run_count in failing[["n_recovered", "n_runs"]].itertuples():
+        count = (
+            f"{recovered_count} of {run_count}"
+            if counts
+            else format_recovery(recovered_count, run_count)
+        )
+        counts.append(f"{format_name(name)} ({count if run_count else 'in no run'})")
     return (
         f"{len(failing):,} of the {subject} {'is' if len(failing) == 1 else 'are'} not "
-        f"reproducible: recovered in under {threshold} of runs. Worst first: "
+        f"{reproducible}: recovered in under {threshold} of runs. Worst first: "
         f"{format_list(counts, summary.noun, max_count=max_named)}."
     )
 
@@ -116,23 +118,18 @@ def _format_definitions(summary: ResultSummary) -> str:
         f"index of at least {summary.thresholds.min_jaccard:g}.",
         _truncate_words(describe_rerun_steps(result), _MAX_RERUN_WORDS),
     ]
-    if controls := result.list_control_runs():
-        sentences.append(
-            f"The seed control ({format_count(len(controls), 'run')}) changes only the random seed."
-        )
     return " ".join(filter(None, sentences))
 
 
 def format_details(summary: ResultSummary, format_name: NameFormatter) -> list[str]:
     """Return every further finding, most important first."""
     return [
-        *_format_uncounted_reruns(summary),
         *_format_group_dependences(summary, format_name),
-        *_format_weak_perturbations(summary, format_name),
-        *_format_worst_clusters(summary, format_name),
-        *_format_merges(summary, format_name),
-        *_format_skipped(summary),
         *list_analysis_findings(summary, format_name),
+        *_format_weak_perturbations(summary, format_name),
+        *_format_borderline(summary, format_name),
+        *_format_worst_clusters(summary, format_name),
+        *_format_skipped(summary),
         *_format_worst_run(summary),
         *_format_external_partitions(summary),
     ]
@@ -167,8 +164,8 @@ def _format_uncounted_reruns(summary: ResultSummary) -> list[str]:
     is_counted = names[0] in result.counted_perturbations
     effect = "the counts include that difference" if is_counted else "it is not counted"
     return [
-        f"The procedure for {join_words(format_perturbation(result, name) for name in names)} does "
-        f"not reproduce the clustering even with nothing changed, so {effect}."
+        f"The pipeline for {join_words(format_perturbation(result, name) for name in names)} does "
+        f"not reproduce the labels even with nothing changed, so {effect}."
     ]
 
 
@@ -187,26 +184,36 @@ def _format_weak_perturbations(summary: ResultSummary, format_name: NameFormatte
     """Name reproducible clusters that fail most runs of one perturbation, which pooling hides."""
     table = summary.cluster_table.dropna(subset="worst_perturbation")
     weak = table[table["reproducible"] & (2 * table["worst_n_recovered"] < table["worst_n_runs"])]
+    names_by_count: dict[str, list[str]] = {}
+    for row in weak.itertuples():
+        change = format_change(summary.result, row.worst_perturbation)
+        count = format_recovery(row.worst_n_recovered, row.worst_n_runs, change)
+        names_by_count.setdefault(count, []).append(format_name(row.Index))
     clauses = [
-        f"{format_name(row.Index)} "
-        f"({truncate_text(format_perturbation(summary.result, row.worst_perturbation))}, "
-        f"{row.worst_n_recovered}/{row.worst_n_runs})"
-        for row in weak.itertuples()
+        f"{format_list(names, summary.noun, max_count=_MAX_LIST_LENGTH)} "
+        f"{'is' if len(names) == 1 else 'are'} {count}"
+        for count, names in names_by_count.items()
     ]
     if not clauses:
         return []
-    named = format_list(clauses, summary.noun, max_count=_MAX_LIST_LENGTH)
-    return [f"Reproducible overall, but seldom recovered under one kind of change: {named}."]
+    shown = clauses[:_MAX_DESCRIBED_CLUSTERS]
+    if other_count := sum(map(len, list(names_by_count.values())[len(shown) :])):
+        shown.append(f"{other_count} more mostly fail{'s' * (other_count == 1)} under one change")
+    return [f"Though reproducible overall, {'; '.join(shown)}."]
 
 
-def _select_described_clusters(summary: ResultSummary) -> pd.DataFrame:
+def _format_borderline(summary: ResultSummary, format_name: NameFormatter) -> list[str]:
     table = summary.cluster_table
-    return table[~table["reproducible"] & table["failure_mode"].notna()][:_MAX_DESCRIBED_CLUSTERS]
+    if not (names := list(map(format_name, table.index[table["borderline"]]))):
+        return []
+    listed = format_list(names, summary.noun, max_count=2 * _MAX_LIST_LENGTH)
+    return [f"Borderline, within {BORDERLINE_RUNS} runs of the threshold: {listed}."]
 
 
 def _format_worst_clusters(summary: ResultSummary, format_name: NameFormatter) -> list[str]:
-    sentences = []
-    for name, row in _select_described_clusters(summary).iterrows():
+    table, sentences = summary.cluster_table, []
+    failing = table[~table["reproducible"] & table["failure_mode"].notna()]
+    for name, row in failing[:_MAX_DESCRIBED_CLUSTERS].iterrows():
         outcome = format_outcome(
             row["failure_mode"], row["partner"] and format_name(row["partner"])
         )
@@ -216,38 +223,10 @@ def _format_worst_clusters(summary: ResultSummary, format_name: NameFormatter) -
             f"its {failed_runs}"
         )
         if row["n_controls"]:
-            control = f"{count_recovered_controls(row)}/{row['n_controls']}"
-            sentence += f"; the seed control recovers it in {control}"
+            control = format_recovery(count_recovered_controls(row), row["n_controls"])
+            sentence += f", and is {control} that change only the seed"
         sentences.append(f"{sentence}.")
-    return [" ".join(sentences)] if sentences else []
-
-
-def is_merged_without_partner(summary: ResultSummary, cluster: str) -> bool:
-    """Return whether ``cluster`` has a suggested merge that omits its partner in failed runs."""
-    partner, group = (summary.cluster_table[column][cluster] for column in ("partner", "group"))
-    if summary.merging is None or not (partner and group):
-        return False
-    members = summary.merging.groups["clusters"][group]
-    return len(members) > 1 and partner not in members
-
-
-def _format_merges(summary: ResultSummary, format_name: NameFormatter) -> list[str]:
-    merging = summary.merging
-    if merging is None or summary.result.get_reproduction() == Reproduction.NO:
-        return []
-    groups = merging.groups
-    joined = [format_group(names, format_name) for names in groups["clusters"] if len(names) > 1]
-    if not joined:
-        return []
-    sentence = (
-        f"Merging into {format_list(joined, max_count=_MAX_LIST_LENGTH)} leaves "
-        f"{format_count(len(groups), 'group')}, {groups['reproducible'].sum()} of them "
-        "reproducible."
-    )
-    described = _select_described_clusters(summary).index
-    if any(is_merged_without_partner(summary, cluster) for cluster in described):
-        sentence += f" {MERGE_EXPLANATION}"
-    return [sentence]
+    return sentences
 
 
 def _format_skipped(summary: ResultSummary) -> list[str]:
@@ -277,7 +256,7 @@ def _format_worst_run(summary: ResultSummary) -> list[str]:
         f"of {format_score(runs['ari'][run])} (1 is identical)"
     )
     if controls := result.list_control_runs():
-        sentence += f"; the seed control has {format_score_range(result.runs['ari'][controls])}"
+        sentence += f"; other seeds alone give {format_score_range(result.runs['ari'][controls])}"
     return [f"{sentence}."]
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable
 from dataclasses import asdict
+from typing import Literal
 
 import pandas as pd
 from anndata import AnnData
@@ -22,7 +23,7 @@ def clusters(
     adata: AnnData,
     key: SlotKey | None = None,
     *,
-    by: str = "perturbation",
+    by: Literal["perturbation", "cluster"] = "perturbation",
     annotation: SlotKey | None = None,
     sample: SlotKey | None = None,
     qc: SlotKey | Iterable[SlotKey] | None = None,
@@ -47,7 +48,8 @@ def clusters(
         An ``.obs`` column of cell types, to score in place of the clusters. Each cluster of each
         run takes its cells' majority label, so a split inside one type is no failure.
     sample, qc
-        With ``by="cluster"``, an ``.obs`` column of samples, and numeric ones to take medians of.
+        With ``by="cluster"``, an ``.obs`` column of samples, and numeric, boolean or categorical QC
+        columns, for the artefact screen. Columns with usual names are found without being asked.
     min_jaccard
         The Jaccard index from which a cluster is recovered in a run.
     min_recovery
@@ -78,24 +80,34 @@ def clusters(
 
     Notes
     -----
-    ``by="cluster"`` pools all reruns. External partitions count only if there are no reruns. It has
-    ``size``, ``recovery_rate``, ``n_recovered``, ``n_runs``, ``failure_mode``, ``partner`` and
-    ``n_like_this`` as above, and these columns:
+    ``by="cluster"`` pools the reruns that change the data or a setting. Seed runs, and then
+    external partitions, count only if there are no others. It has ``size``, ``recovery_rate``,
+    ``n_recovered``, ``n_runs``, ``failure_mode``, ``partner`` and ``n_like_this`` as above, and:
 
-    ``reproducible``
-        Whether ``recovery_rate`` reaches ``min_recovery``.
+    ``reproducible``, ``borderline``
+        Whether ``recovery_rate`` reaches ``min_recovery``, and whether two runs could reverse that.
     ``worst_perturbation``, ``worst_n_recovered``, ``worst_n_runs``
         The perturbation with its lowest rate, and its counts there. Missing if no run fails.
     ``control_recovery_rate``, ``n_controls``
         The same rate in the seed control, and the number of those runs.
+    ``refit_control_recovery_rate``, ``n_refit_controls``
+        The same where the preprocessing, such as Harmony, is rerun with only another seed.
     ``jaccard_median``, ``jaccard_min``, ``worst_run``
         Its best Jaccard index over the runs.
+    ``evidence``, ``evidence_with``
+        Its weakest evidence in :func:`boundaries`, and the other cluster of that pair.
+    ``artefact``
+        The sample or QC column that separates it from the other cells. Empty if none does.
+    ``action``, ``advice``
+        ``"keep"``, ``"merge"``, ``"merge unless"`` or ``"check"``, and one sentence that says why.
     ``group``, ``group_recovery_rate``
         Its group in :func:`merged`. Empty where there is none.
     ``nearest``, ``boundary``, ``density_ratio``
         Its most connected row of :func:`boundaries`. Empty where there is none.
-    ``top_sample``, ``top_sample_share``, ``median_*``
-        The sample with most of its cells, their share, and the median of each ``qc`` column.
+    ``top_sample``, ``top_sample_share``
+        The sample with most of its cells, and their share.
+    ``median_*``, ``share_*``, ``top_*``, ``top_*_share``
+        For each ``qc`` column: its median, its share of true values, or its most frequent category.
     ``note``
         Whether runs left it fewer cells than k, or the recipe does not reproduce the reference.
 

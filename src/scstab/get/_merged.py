@@ -1,10 +1,13 @@
 """Which clusters to merge."""
 
+from typing import Literal
+
 import pandas as pd
 from anndata import AnnData
 
+from .._analyses.boundaries.analysis import BoundaryAnalysis
+from .._analyses.boundaries.merging import MIN_COCLUSTERING, merge_by_density
 from .._analysis.boundaries import MAX_DENSITY_RATIO
-from .._analysis.merging import MIN_COCLUSTERING, merge_by_density, merge_by_runs
 from .._analysis.outcomes import MIN_JACCARD
 from .._analysis.recovery import MIN_RECOVERY, RecoveryThresholds
 from .._core.arguments import validate_choice, validate_proportion
@@ -21,7 +24,7 @@ def merged(
     adata: AnnData,
     key: SlotKey | None = None,
     *,
-    by: str = "runs",
+    by: Literal["evidence", "runs", "gaps"] = "evidence",
     min_jaccard: float = MIN_JACCARD,
     min_recovery: float = MIN_RECOVERY,
     min_coclustering: float = MIN_COCLUSTERING,
@@ -36,20 +39,23 @@ def merged(
     adata, key
         The scored cells, and a result's key or its reference.
     by
-        ``"runs"`` joins two groups if one is not reproducible and the runs cluster them together.
+        ``"runs"`` joins two groups if one is not reproducible and the runs cluster them together,
+        which also joins real cell types. ``"evidence"`` makes only those of its joins that cross
+        unsupported boundaries, so it joins nothing without expression.
         ``"gaps"`` joins all adjacent clusters that :func:`boundaries` finds not separated.
     min_jaccard, min_recovery
         As in :func:`clusters`.
     min_coclustering
         How often a pair of cells from the two groups must share a cluster, relative to the pairs
-        within the groups. The default also joins similar cell types that the runs do not reproduce.
+        within the groups.
     max_density_ratio
         As in :func:`boundaries`, for ``by="gaps"``.
 
     Returns
     -------
-    A categorical. With ``by="runs"``, ``attrs["joins"]`` lists each join with that ``coclustering``
-    ratio and the two recovery rates. ``attrs["not_reproducible"]`` names the groups that remain so.
+    A categorical. Except with ``by="gaps"``, ``attrs["joins"]`` lists each join with that
+    ``coclustering`` ratio and the two recovery rates, and ``attrs["not_reproducible"]`` names the
+    groups that remain so.
 
     Examples
     --------
@@ -60,17 +66,23 @@ def merged(
     >>> adata.obs["merged"].nunique()
     4
     """
-    validate_choice("by", by, ("runs", "gaps"))
+    validate_choice("by", by, ("evidence", "runs", "gaps"))
     thresholds = RecoveryThresholds(min_jaccard, min_recovery)
     validate_proportion("max_density_ratio", max_density_ratio)
     result = open_result(adata, key)
     attrs = describe_result(result) | {"by": by}
+    options = {BoundaryAnalysis.name: max_density_ratio}
+    analysis = ResultSummary(adata, result, thresholds, options=options).boundaries
     if by == "gaps":
-        summary = ResultSummary(adata, result, max_density_ratio=max_density_ratio)
-        groups = merge_by_density(result.labels, summary.boundaries)
+        groups = merge_by_density(result.labels, analysis.require_pairs())
         attrs["max_density_ratio"] = max_density_ratio
     else:
-        merging = merge_by_runs(result, thresholds, min_coclustering)
+        merging = analysis.merge_clusters(by, min_coclustering)
+        if by == "evidence" and analysis.is_untested:
+            emit_warning(
+                "No split could be tested in the genes, so no clusters are joined. For the "
+                "grouping that the runs reproduce, pass by='runs'."
+            )
         if result.get_reproduction(result.counted_perturbations[0]) == Reproduction.NO:
             emit_warning(
                 f"The recipe does not reproduce {result.reference_name!r}, so these groups are "

@@ -21,6 +21,8 @@ def findings(
     key: SlotKey | None = None,
     *,
     annotation: SlotKey | None = None,
+    sample: SlotKey | None = None,
+    qc: SlotKey | Iterable[SlotKey] | None = None,
     min_jaccard: float = MIN_JACCARD,
     min_recovery: float = MIN_RECOVERY,
     margin: float = MARGIN,
@@ -28,8 +30,8 @@ def findings(
     """The result in at most 8 items and 250 words.
 
     The first item names the clusters that are not reproducible, worst first, defines the terms, and
-    says which steps were rerun. Long names are shortened. The parameters are those of
-    :func:`clusters`, which has the details.
+    says which steps were rerun. The next say which splits are real, which clusters to check, and
+    which to merge. The parameters are those of :func:`clusters`, which has the details.
 
     Examples
     --------
@@ -41,7 +43,7 @@ def findings(
     """
     thresholds = RecoveryThresholds(min_jaccard, min_recovery, margin)
     result = open_result(adata, key, annotation=annotation)
-    return format_findings(ResultSummary(adata, result, thresholds))
+    return format_findings(ResultSummary(adata, result, thresholds, sample, qc))
 
 
 @accept_accessors

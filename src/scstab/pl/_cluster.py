@@ -63,7 +63,7 @@ def cluster(
     sample
         An ``.obs`` column of samples or donors, for a panel on the origin of the cells.
     qc
-        Numeric ``.obs`` columns, for a panel that compares the cluster with all cells.
+        QC columns of ``.obs``. A panel compares the cluster with all cells in the numeric ones.
     annotation, min_jaccard, min_recovery
         As in :func:`scstab.get.clusters`.
     basis
@@ -215,11 +215,12 @@ def _create_exchange_panel(result: Result, name: str, texts: Mapping[str, str]) 
 
 
 def _create_sample_panel(summary: ResultSummary, name: str) -> Panel | None:
-    """Show the samples that contribute the most cells, if ``sample`` was given."""
-    if summary.samples is None:
+    """Show the samples that contribute the most cells."""
+    samples, clusters = summary.boundaries.samples, summary.result.labels.names
+    if samples is None or name not in clusters:
         return None
-    counts = pd.crosstab(summary.result.labels.to_categorical(), summary.samples.to_categorical())
-    if name not in counts.index:
+    counts = pd.DataFrame(samples.counts, clusters, samples.levels)
+    if not counts.loc[name].any():
         return None
     present = counts.loc[name][counts.loc[name] > 0]
     largest = present.nlargest(_MAX_SAMPLES)
@@ -234,7 +235,7 @@ def _create_sample_panel(summary: ResultSummary, name: str) -> Panel | None:
             _style.add_row_note(ax, row, f"{cell_count:,}")
         _set_percent_axis(ax, max(shares.max(), overall.max()))
 
-    title = f"Cells by {truncate_text(summary.sample, 20)}: in {len(present)} of {counts.shape[1]}"
+    title = f"Cells by {truncate_text(samples.name, 20)}: in {len(present)} of {counts.shape[1]}"
     if len(present) > len(largest):
         title += f", the largest {len(largest)} shown"
     legend = [
@@ -245,11 +246,17 @@ def _create_sample_panel(summary: ResultSummary, name: str) -> Panel | None:
 
 
 def _create_qc_panel(summary: ResultSummary, name: str) -> Panel | None:
-    """Show each QC column as percentile ranks, which puts columns of any unit on one axis."""
-    if not summary.qc_values:
+    """Show the stated and the flagged QC numbers as percentiles, so that all share one axis."""
+    analysis, labels = summary.boundaries, summary.result.labels
+    shown = {*analysis.settings.qc, analysis.advice[name].subject}
+    columns = {
+        item.name: item.values
+        for item in analysis.covariates
+        if item.kind == "number" and item.name in shown
+    }
+    if not columns:
         return None
-    labels = summary.result.labels
-    values, is_member = pd.DataFrame(summary.qc_values), labels.isin([name])[labels.codes >= 0]
+    values, is_member = pd.DataFrame(columns), labels.isin([name])[labels.codes >= 0]
     values = values[labels.codes >= 0]
     percentiles = 100 * (values.rank() - 0.5) / values.count()
 

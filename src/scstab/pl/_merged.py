@@ -1,29 +1,33 @@
-"""The order in which clusters merge, the recovery of the groups, and the boundaries."""
+"""The order in which clusters merge, the recovery of the groups, and the evidence."""
 
 from functools import partial
 from itertools import pairwise, product
+from typing import Literal
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.patches import Patch
+from matplotlib.ticker import MaxNLocator
 
+from .._analyses.boundaries.analysis import BoundaryAnalysis
+from .._analyses.boundaries.evidence import Evidence
+from .._analyses.boundaries.merging import MIN_COCLUSTERING, Merging
 from .._analysis.boundaries import MAX_DENSITY_RATIO
-from .._analysis.cluster_table import build_cluster_table
-from .._analysis.merging import MIN_COCLUSTERING, Merging, merge_by_runs
 from .._analysis.outcomes import MIN_JACCARD
 from .._analysis.recovery import MIN_RECOVERY, RecoveryThresholds
-from .._core.arguments import validate_proportion
+from .._core.arguments import validate_choice, validate_proportion
 from .._core.messages import format_count
-from .._core.states import Separation
 from .._input.accessors import SlotKey, accept_accessors
 from .._summary.opening import open_result
 from .._summary.result import ResultSummary
+from .._text.names import truncate_text
 from . import _style
 from ._labels import list_caveats, truncate_names
 from ._layout import Panel, PlotResult, draw_figure, show_or_return
-from ._style import BLACK, BLUE, GREY, LIGHT_GREY, RED, Kwargs, create_handle
+from ._style import BLACK, BLUE, GREY, LIGHT_BLUE, LIGHT_GREY, RED, Kwargs, create_handle
 
 _ROW_HEIGHT, _MAX_TICKS = 0.125, 6
 _MAX_LABELLED_JOINS = 20
@@ -39,10 +43,12 @@ _LINE_STYLES: dict[bool, Kwargs] = {
     False: {"color": RED, "linewidth": 1, "linestyle": (0, (1, 1))},
 }
 """By whether the group is reproducible."""
-_BOUNDARY_MARKERS: dict[Separation, Kwargs] = {
-    Separation.NOT_SEPARATED: {"marker": "o", "mfc": BLACK},
-    Separation.SEPARATED: {"marker": "o", "mfc": "white"},
-    Separation.TOO_FEW_CELLS: {"marker": "s", "mfc": LIGHT_GREY},
+_EVIDENCE_COLOURS = {
+    Evidence.UNSUPPORTED: RED,
+    Evidence.TECHNICAL: "#e8a33d",
+    Evidence.CONTINUOUS: LIGHT_BLUE,
+    Evidence.UNDETERMINED: LIGHT_GREY,
+    Evidence.DISTINCT: BLUE,
 }
 
 
@@ -51,37 +57,42 @@ def merged(
     adata: AnnData,
     key: SlotKey | None = None,
     *,
+    by: Literal["evidence", "runs"] = "evidence",
     min_jaccard: float = MIN_JACCARD,
     min_recovery: float = MIN_RECOVERY,
     min_coclustering: float = MIN_COCLUSTERING,
     max_density_ratio: float = MAX_DENSITY_RATIO,
     show: bool | None = None,
 ) -> PlotResult:
-    """Plot the order of the joins, the recovery rates before and after them, and the boundaries.
+    """Plot the joins, the recovery rates before and after them, and the evidence for each cluster.
 
     Each band of rows is one group of :func:`scstab.get.merged`, whose parameters these are. The
-    last panel shows each cluster's boundary with the adjacent cluster of the highest connectivity,
-    which it names. :func:`scstab.get.boundaries` lists all pairs.
+    tree is omitted if nothing is joined. The last panel counts each cluster's boundaries in
+    :func:`scstab.get.boundaries` by their evidence, beside the advice of the findings.
     """
+    validate_choice("by", by, ("evidence", "runs"))
     thresholds = RecoveryThresholds(min_jaccard, min_recovery)
-    max_density_ratio = validate_proportion("max_density_ratio", max_density_ratio)
+    options = {BoundaryAnalysis.name: validate_proportion("max_density_ratio", max_density_ratio)}
     result = open_result(adata, key)
-    summary = ResultSummary(adata, result, thresholds, max_density_ratio=max_density_ratio)
-    merging = merge_by_runs(result, thresholds, min_coclustering)
+    summary = ResultSummary(adata, result, thresholds, options=options)
+    merging, clusters = (
+        summary.boundaries.merge_clusters(by, min_coclustering),
+        summary.recovery.pooled,
+    )
     order = _order_leaves(merging)
     rows, names = np.argsort(order), [merging.labels.names[code] for code in order]
     texts, height = truncate_names(names, 1.5), max(0.4, _ROW_HEIGHT * len(names))
-    clusters = build_cluster_table(summary.recovery, summary.boundaries, merging, None, {})
+    labels, has_joins = list(texts.values()), len(merging.joins) > 0
     # Rounded down, so that 100% means every cell.
     before, after = (
         100 * table["size"][table["reproducible"]].sum() // table["size"].sum()
         for table in (clusters, merging.groups)
     )
     tree = Panel(
-        f"{format_count(len(names), 'cluster')}, {format_count(len(merging.groups), 'group')}",
-        1.9,
+        "Order of the joins",
+        1.6,
         height,
-        partial(_draw_tree, merging=merging, rows=rows, labels=list(texts.values())),
+        partial(_draw_tree, merging=merging, rows=rows, labels=labels),
         [
             create_handle("reproducible", marker="", ls="-", color=BLUE, lw=1.4),
             create_handle("not reproducible", marker="", ls=":", color=RED, lw=1),
@@ -90,20 +101,32 @@ def merged(
     )
     cluster_rates = clusters["recovery_rate"][merging.labels.names].to_numpy()
     rates = Panel(
-        "Recovery",
-        1.3,
+        f"Recovery {result.scope}".strip(),
+        1.5,
         height,
-        partial(_draw_rates, merging=merging, rows=rows, rates=cluster_rates),
+        partial(
+            _draw_rates,
+            merging=merging,
+            rows=rows,
+            rates=cluster_rates,
+            labels=[] if has_joins else labels,
+        ),
         [
             *_style.create_run_handles("reproducible", "not reproducible"),
-            create_handle("group", marker="|", color=BLUE, ms=6, mew=1.4),
+            *([create_handle("group", marker="|", color=BLUE, ms=6, mew=1.4)] if has_joins else []),
         ],
     )
-    absent = "not measured" if summary.boundaries.unavailable else "none"
+    subject = format_count(len(names), result.noun)
+    title, caption = (
+        f"{subject}, of which none is joined",
+        f"Cells in reproducible {result.noun}s: {before}%.",
+    )
+    if has_joins:
+        title = f"{subject} joined into {format_count(len(merging.groups), 'group')}"
+        caption += f" In reproducible groups: {after}%."
+    panels = [tree, rates, _create_evidence_panel(summary.boundaries, texts)]
     axes = draw_figure(
-        [[tree, rates, _create_boundary_panel(clusters.loc[names], texts, absent)]],
-        list_caveats(result),
-        caption=f"Cells in reproducible clusters: {before}%. In reproducible groups: {after}%.",
+        [panels if has_joins else panels[1:]], list_caveats(result), title=title, caption=caption
     )
     for ax, (first, last) in product(axes, _find_group_spans(merging, rows)[::2]):
         _style.shade_rows(ax, first, last)
@@ -160,41 +183,46 @@ def _draw_tree(ax: Axes, merging: Merging, rows: np.ndarray, labels: list[str]) 
     ax.set_xlim(-0.5, len(levels) - 0.5)
 
 
-def _draw_rates(ax: Axes, merging: Merging, rows: np.ndarray, rates: np.ndarray) -> None:
+def _draw_rates(
+    ax: Axes, merging: Merging, rows: np.ndarray, rates: np.ndarray, labels: list[str]
+) -> None:
     """Draw the clusters' ``rates``, by code, as points, and those of the final groups as lines."""
     min_recovery = merging.thresholds.min_recovery
     group_rates = merging.levels[-1].recovery_rate[np.argsort(rows)]
     ax.axvline(min_recovery, **_style.THRESHOLD_LINE)
     spans = _find_group_spans(merging, rows)
+    spans = spans[spans[:, 0] < spans[:, 1]]
     for is_reproducible, style in _LINE_STYLES.items():
         first, last = spans[(group_rates[spans[:, 0]] >= min_recovery) == is_reproducible].T
         ax.vlines(group_rates[first], first - 0.4, last + 0.4, **style)
     _style.draw_run_points(ax, rates[None], rows, rates[None] >= min_recovery)
-    _set_unit_axis(ax, len(rows), "recovery rate")
-
-
-def _set_unit_axis(ax: Axes, row_count: int, label: str) -> None:
-    _style.set_rows(ax, row_count, [], label, grid=False)
+    _style.set_rows(ax, len(rows), labels, "recovery rate", grid=False)
     ax.set_xticks([0, 0.5, 1], ["0", "0.5", "1"])
     ax.set_xlim(-0.05, 1.05)
 
 
-def _create_boundary_panel(table: pd.DataFrame, texts: dict[str, str], absent: str) -> Panel:
-    """Show the boundaries in the cluster ``table``. ``absent`` replaces a missing ``nearest``."""
-    styles: dict[Separation, Kwargs] = {
-        verdict: style | {"label": verdict.value, "color": BLACK, "ms": 3.5, "mew": 0.6, "ls": ""}
-        for verdict, style in _BOUNDARY_MARKERS.items()
-        if (table["boundary"] == verdict).any()
-    }
+def _create_evidence_panel(analysis: BoundaryAnalysis, texts: dict[str, str]) -> Panel:
+    """Stack each cluster's boundaries by their evidence. ``texts`` is in row order."""
+    counts = pd.crosstab(analysis.sides["cluster"], analysis.sides["evidence"])
+    colours = {name: colour for name, colour in _EVIDENCE_COLOURS.items() if name in counts}
+    counts = counts.reindex(index=list(texts), columns=list(colours), fill_value=0)
 
     def draw(ax: Axes) -> None:
-        _set_unit_axis(ax, len(table), "density ratio")
-        for verdict, style in styles.items():
-            rows = np.flatnonzero(table["boundary"] == verdict)
-            ax.plot(table["density_ratio"].iloc[rows].clip(upper=1), rows, **style)
-        _style.add_note_header(ax, "nearest")
-        for row, name in enumerate(table["nearest"]):
-            _style.add_row_note(ax, row, texts.get(name, absent), BLACK if name else GREY)
+        _style.set_rows(ax, len(texts), [], "number of boundaries", grid=False)
+        ends = counts.cumsum(axis=1)
+        for name, colour in colours.items():
+            starts = ends[name] - counts[name]
+            ax.hlines(range(len(texts)), starts, ends[name], colour, linewidth=5.5, label=name)
+        ax.set_xlim(0, max(1, counts.sum(axis=1).max()))
+        ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
+        _style.add_note_header(ax, "advice")
+        for row, name in enumerate(texts):
+            action, _, subject = analysis.advice[name]
+            note = {"check": f"check {truncate_text(subject, 18)}", "merge unless": "your choice"}
+            _style.add_row_note(
+                ax, row, note.get(action, action), GREY if action == "keep" else BLACK
+            )
 
-    legend = [create_handle(**style) for style in styles.values()]
-    return Panel("Boundary with nearest", 1.3, 0, draw, legend)
+    legend = [Patch(color=colour, label=name) for name, colour in colours.items()]
+    caption = "The boundaries could not be measured." if analysis.unavailable else ""
+    return Panel("Evidence for each boundary", 1.5, 0, draw, legend, caption)

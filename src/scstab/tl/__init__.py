@@ -1,5 +1,6 @@
 """Tools. Each reruns or measures something, and writes the result into the AnnData."""
 
+from ._boundaries import boundaries
 from ._clear import clear
 from ._compare import compare
 from ._differential_expression import differential_expression
@@ -18,6 +19,7 @@ from ._subsample import subsample
 from ._thin_counts import thin_counts
 
 __all__ = [
+    "boundaries",
     "clear",
     "compare",
     "differential_expression",

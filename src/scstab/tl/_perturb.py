@@ -18,6 +18,7 @@ from .._io.saving import check_result_slots_free, save_result
 from .._preprocessing.pipeline import Pipeline
 from .._runs.reference import Reference
 from .._runs.runs import Plan
+from ._boundaries import add_boundaries
 from ._options import Options, resolve_key
 from ._recipe import resolve_reference_name
 from ._steps import prepare_subclusterers, resolve_published_reference
@@ -34,6 +35,7 @@ def run_tool(
     snc: bool = False,
     counts: AnnData | None = None,
     prefix: bool = False,
+    test_boundaries: bool = False,
 ) -> AnnData | None:
     """Plan, run, score and store.
 
@@ -78,7 +80,12 @@ def run_tool(
     result = run_perturbations(stored, plans, dataset, reruns, settings)
     is_checked = reference.is_stated or reference.recipe.algorithm != "custom"
     checked = reference if is_checked else None
-    return save_result(adata, result, names, options.store, checked, copy=options.copy)
+    copied = save_result(adata, result, names, options.store, checked, copy=options.copy)
+    if test_boundaries:
+        add_boundaries(
+            adata if copied is None else copied, key, options.random_state, options.n_jobs
+        )
+    return copied
 
 
 def _add_preprocessing(reference: Reference, plans: list[Plan]) -> Reference:

@@ -64,7 +64,8 @@ def stability(
     and :func:`n_neighbors`. Their controls change only the seeds, Harmony's too where it is rerun.
     Runs that the data cannot support are skipped with a warning, and recorded. On a graph that
     cannot be rebuilt, such as a WNN graph, ``subsample_graph`` replaces ``subsample``. Here
-    ``name`` is a prefix of each perturbation's name.
+    ``name`` is a prefix of each perturbation's name. Where there is expression, it also stores the
+    tests of :func:`boundaries`.
 
     Parameters
     ----------
@@ -99,7 +100,9 @@ def stability(
         "perturbations", perturbations, partial(validate_choice, choices=PERTURBATIONS)
     )
     create_plans = partial(_create_plans, adata, names, embed, options)
-    return run_tool(adata, reference, create_plans, options, snc=snc, prefix=True)
+    return run_tool(
+        adata, reference, create_plans, options, snc=snc, prefix=True, test_boundaries=True
+    )
 
 
 def _create_plans(

@@ -1,4 +1,4 @@
-"""The split test: do two disjoint sets of genes order the cells of two clusters in the same way?
+"""The split test: whether two disjoint sets of genes order the cells of two clusters alike.
 
 The null hypothesis is one population, in which genes are independent given the covariates.
 """
@@ -12,7 +12,7 @@ from scipy.ndimage import median_filter
 from scipy.special import chdtrc, fdtrc
 
 MAX_CELLS_PER_CLUSTER = 200
-MAX_GENES, MIN_GENES = 400, 20
+MAX_GENES, MIN_GENES = 250, 20
 SPLIT_COUNT, COMPONENT_COUNT = 5, 3
 
 _MIN_DETECTED_CELLS, _MIN_DETECTED_SHARE = 3, 0.02
@@ -21,7 +21,7 @@ _MIN_DEGREES_OF_FREEDOM = 10
 _MIN_CELLS_FOR_KNOTS = 60
 _MIN_CELLS_PER_LEVEL = 5
 _MAX_STANDARD_SCORE = 4
-_SPARE_VECTOR_COUNT, _ITERATION_COUNT = 2, 4
+_SPARE_VECTOR_COUNT, _ITERATION_COUNT = 2, 3
 _MEDIAN_FACTOR = SPLIT_COUNT / (SPLIT_COUNT // 2 + 1)
 """The k-th smallest of n p-values, times n / k, is a p-value under any dependence."""
 
@@ -32,21 +32,24 @@ class ClusterExpression(NamedTuple):
     values: sparse.csc_matrix
     gene_sums: np.ndarray
     """Three rows: the number of nonzero values, their sum, and the sum of their squares."""
-    detected_gene_counts: np.ndarray
+    depths: np.ndarray
+    """Per cell, a monotone function of the sequencing depth."""
 
     @classmethod
-    def from_matrix(cls, matrix: np.ndarray | sparse.spmatrix) -> ClusterExpression:
+    def from_matrix(
+        cls, matrix: np.ndarray | sparse.spmatrix, depths: np.ndarray
+    ) -> ClusterExpression:
         values = sparse.csc_matrix(matrix, dtype=np.float32, copy=True)
         values.eliminate_zeros()
-        cell_count, gene_count = values.shape
+        gene_count = values.shape[1]
         genes = np.repeat(np.arange(gene_count), np.diff(values.indptr))
         weights = None, values.data, np.square(values.data, dtype=float)
         sums = np.array([np.bincount(genes, weight, gene_count) for weight in weights])
-        return cls(values, sums, np.bincount(values.indices, minlength=cell_count))
+        return cls(values, sums, depths)
 
     @property
     def cell_count(self) -> int:
-        return len(self.detected_gene_counts)
+        return len(self.depths)
 
 
 class SplitTest(NamedTuple):
@@ -54,6 +57,21 @@ class SplitTest(NamedTuple):
 
     replication: float = np.nan
     p: float = np.nan
+
+
+def estimate_depths(values: sparse.csr_matrix, *, is_scaled: bool = False) -> np.ndarray:
+    """Return each cell's log depth up to a constant, from log-normalised or scaled ``values``.
+
+    A cell's smallest value is one count over its size factor. Where scaling hides that, or there
+    was no size factor, it is the number of detected genes, which also reflects the cell's type.
+    """
+    counts = np.diff(values.indptr)
+    smallest = np.minimum.reduceat(values.data, values.indptr[:-1][counts > 0])
+    if is_scaled or not values.nnz or np.median(smallest) == smallest.min():
+        return np.log1p(counts)
+    depths = np.full(len(counts), np.nan)
+    depths[counts > 0] = -np.log(np.expm1(smallest, dtype=float))
+    return depths
 
 
 def run_split_test(
@@ -64,12 +82,11 @@ def run_split_test(
 ) -> SplitTest:
     """Test whether the split between two clusters replicates in disjoint halves of the genes.
 
-    In each half, the labels are projected on the 3 leading principal components. With ``w`` the
-    product of the two projections, ``r`` their correlation and ``d`` the degrees of freedom left
-    to ``n`` cells, ``z = min(sqrt(d / n) sum(w) / norm(w), r sqrt(d))``. Whichever directions the
-    labels chose, ``z`` is at most the largest singular value of a 3 × 3 standard normal matrix,
-    whose tail is under ``3 P(χ²₅ > z²)``. Each half's components must also predict the labels, by
-    an F-test: otherwise random labels would inherit any real variation.
+    In each half, the labels are projected on the 3 leading principal components. With ``r`` the
+    correlation of the two projections and ``d`` the residual degrees of freedom, ``z = r sqrt(d)``.
+    Whichever directions the labels chose, ``z`` is at most the largest singular value of a 3 × 3
+    standard normal matrix, whose tail is under ``3 P(χ²₅ > z²)``. Each half's components must also
+    predict the labels, by an F-test: otherwise random labels would inherit any real variation.
 
     Each of ``covariates`` has one value per cell of ``first`` and then of ``second``: a float, or
     an integer code for a category.
@@ -78,9 +95,8 @@ def run_split_test(
     if len(genes) < MIN_GENES:
         return SplitTest()
     values = np.vstack([cluster.values[:, genes].toarray() for cluster in (first, second)])
-    depth = np.log1p(np.r_[first.detected_gene_counts, second.detected_gene_counts])
-    basis = _build_covariate_basis(values.mean(axis=1), [depth, *covariates])
-    cell_count, freedom = len(basis), len(basis) - basis.shape[1]
+    basis = _build_covariate_basis([np.r_[first.depths, second.depths], *covariates])
+    freedom = len(basis) - basis.shape[1]
     if freedom < _MIN_DEGREES_OF_FREEDOM:
         return SplitTest()
     labels = np.repeat([0.0, 1.0], [first.cell_count, second.cell_count])
@@ -91,10 +107,8 @@ def run_split_test(
     components = _compute_half_components(_standardize(values, basis), np.random.default_rng(seed))
     projections = np.matvec(components, np.vecmat(labels, components))
     norms = np.linalg.norm(projections, axis=-1) + 1e-12
-    products = projections[0] * projections[1]
-    replications = products.sum(axis=-1) / norms.prod(axis=0)
-    robust_z = products.sum(axis=-1) / (np.linalg.norm(products, axis=-1) + 1e-24)
-    z_scores = np.sqrt(freedom) * np.minimum(robust_z / np.sqrt(cell_count), replications)
+    replications = np.vecdot(*projections) / norms.prod(axis=0)
+    z_scores = np.sqrt(freedom) * replications
 
     explained = np.minimum(norms.min(axis=0) ** 2 / (labels @ labels), 1 - 1e-9)
     residual_freedom = freedom - COMPONENT_COUNT
@@ -146,9 +160,9 @@ def _select_variable_genes(first: ClusterExpression, second: ClusterExpression) 
     return np.sort(genes[np.argpartition(excess, -MAX_GENES)[-MAX_GENES:]])
 
 
-def _build_covariate_basis(means: np.ndarray, covariates: Sequence[np.ndarray]) -> np.ndarray:
-    """Return orthonormal columns that span 1, ``means``, linear splines, and indicators."""
-    columns = [np.ones(len(means)), means - means.mean()]
+def _build_covariate_basis(covariates: Sequence[np.ndarray]) -> np.ndarray:
+    """Return orthonormal columns that span 1, linear splines, and indicators."""
+    columns = [np.ones(len(covariates[0]))]
     for values in covariates:
         if values.dtype.kind != "f":
             levels, counts = np.unique(values, return_counts=True)
@@ -168,12 +182,14 @@ def _standardize(values: np.ndarray, basis: np.ndarray) -> np.ndarray:
     """Return residuals in which every gene, and then every cell, has the same weight.
 
     Selecting two clusters correlates the few genes that defined them, so no gene may dominate a
-    component. Cells that are noisy in both halves would correlate them too.
+    component. The halves would also be correlated by noisy cells, and by the shift of all genes
+    when one abundant gene changes a cell's total.
     """
     basis = basis.astype(np.float32)
     residuals = values - basis @ (basis.T @ values)
     residuals /= np.sqrt(np.einsum("ij,ij->j", residuals, residuals) / len(values)) + 1e-6
     residuals.clip(-_MAX_STANDARD_SCORE, _MAX_STANDARD_SCORE, out=residuals)
+    residuals -= residuals.mean(axis=1, keepdims=True)
     residuals /= np.sqrt(np.einsum("ij,ij->i", residuals, residuals))[:, None] + 1e-6
     return residuals - basis @ (basis.T @ residuals)
 

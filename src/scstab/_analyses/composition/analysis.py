@@ -23,6 +23,7 @@ from ..._core.names import get_function_name
 from ..._input.design import Design, read_design
 from ..._text.columns import Column, format_ratio_of_tested_runs, format_value
 from ..._text.names import NameFormatter, format_list, truncate_text
+from ..boundaries.analysis import load_boundaries
 from ..interface import Analysis, AnalysisContext, ReportSection, TableView
 from .shares import DEFAULT_TEST, Outcomes, Test, rerun_composition
 
@@ -84,7 +85,7 @@ class Composition(Analysis):
         )
         alpha = validate_proportion("alpha", alpha)
         reference, outcomes = rerun_composition(
-            result, design, test, alpha, lambda: context.boundaries
+            result, design, test, alpha, lambda: load_boundaries(context).adjacency
         )
         return cls(
             result,

@@ -6,12 +6,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..._analysis.boundaries import Boundaries
 from ..._analysis.matching import MatchedPartition, match_reference, match_run
 from ..._analysis.result import Result
 from ..._analysis.run_sets import adjust_p_values
 from ..._core.messages import emit_warning, format_count
-from ..._core.states import Separation
 from ..._core.threads import split_range
 from ..._input.design import Design, ModelMatrices
 from .quasibinomial import compute_fold_interval, fit_quasibinomial, predict_mean_shares
@@ -57,9 +55,9 @@ def rerun_composition(
     design: Design,
     test: Test,
     alpha: float,
-    get_boundaries: Callable[[], Boundaries],
+    get_adjacency: Callable[[], np.ndarray],
 ) -> tuple[pd.DataFrame, Outcomes]:
-    """Return the reference's table and the runs' outcomes. ``get_boundaries`` is called lazily."""
+    """Return the reference's table and the runs' outcomes. ``get_adjacency`` is called lazily."""
     validate_test(test)
     labels, order = result.labels, result.labels.get_ordered_codes()
     tables, cluster_names, matches = [], [], []
@@ -90,7 +88,7 @@ def rerun_composition(
     is_significant = (reference["q"] < alpha).to_numpy()
     is_offset = np.outer(is_significant, is_significant) & (net_changes < _MAX_NET_CHANGE)
     if is_offset.any():
-        is_offset &= get_boundaries().build_adjacency(labels, *Separation)[np.ix_(order, order)]
+        is_offset &= get_adjacency()[np.ix_(order, order)]
     partners = np.where(is_offset.any(axis=1), np.where(is_offset, net_changes, 1).argmin(1), -1)
     reference["offset_by"] = pd.Categorical.from_codes(partners, labels.order).astype("str")
     return reference, Outcomes(*outcomes[:, 1:])

@@ -1,4 +1,4 @@
-"""Join clusters into groups: by how the runs cluster them, or by the density between them."""
+"""Join clusters into groups, by how the runs cluster them or by the density between them."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -8,14 +8,14 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from .._core.arguments import validate_proportion
-from .._core.errors import UnsupportedError
-from .._core.labels import Labels
-from .._core.states import Separation
-from ..metrics._contingency import ContingencyTable
-from .boundaries import Boundaries, build_indicator_matrix, check_cluster_count
-from .recovery import RecoveryThresholds, summarize_recovery
-from .result import Result
+from ..._analysis.boundaries import build_indicator_matrix, build_pair_mask, check_cluster_count
+from ..._analysis.recovery import RecoveryThresholds, summarize_recovery
+from ..._analysis.result import Result
+from ..._core.arguments import validate_proportion
+from ..._core.errors import UnsupportedError
+from ..._core.labels import Labels
+from ..._core.states import Separation
+from ...metrics._contingency import ContingencyTable
 
 MIN_COCLUSTERING = 0.15
 """Low, because the runs divide an overclustered population elsewhere, which dilutes each pair."""
@@ -41,6 +41,11 @@ class Merging:
     groups: pd.DataFrame
     """By final group: its ``clusters``, its ``size`` and the columns of ``summarize_recovery``."""
     thresholds: RecoveryThresholds
+
+    def list_partners(self, code: int) -> np.ndarray:
+        """Return the codes of the other clusters in the final group of ``code``, in order."""
+        groups, codes = self.levels[-1].groups, self.labels.get_ordered_codes()
+        return codes[(groups[codes] == groups[code]) & (codes != code)]
 
     def to_categorical(self) -> pd.Categorical:
         return label_groups(self.labels, self.levels[-1].groups)
@@ -71,25 +76,40 @@ def label_groups(labels: Labels, groups: np.ndarray) -> pd.Categorical:
     )
 
 
-def merge_by_density(labels: Labels, boundaries: Boundaries) -> pd.Categorical:
+def merge_by_density(labels: Labels, pairs: pd.DataFrame) -> pd.Categorical:
     """Return the connected components of the adjacent clusters that are not separated."""
-    adjacency = boundaries.require().build_adjacency(labels, Separation.NOT_SEPARATED)
+    adjacency = build_pair_mask(labels, pairs[pairs["verdict"] == Separation.NOT_SEPARATED])
     return label_groups(labels, connected_components(adjacency, directed=False)[1])
 
 
-def merge_by_runs(
-    result: Result, thresholds: RecoveryThresholds, min_coclustering: float = MIN_COCLUSTERING
+class JoinConstraint(NamedTuple):
+    """Two masks of clusters × clusters, by code."""
+
+    permitted: np.ndarray
+    """A join needs one such pair between its two groups."""
+    forbidden: np.ndarray
+    """It must have no such pair."""
+
+    def find_joinable(self, groups: np.ndarray) -> np.ndarray:
+        members = build_indicator_matrix(groups, len(groups))
+        permitted, forbidden = (members.T @ mask.astype(np.float32) @ members > 0 for mask in self)
+        return permitted & ~forbidden
+
+
+def join_clusters(
+    overlaps: RunOverlaps,
+    thresholds: RecoveryThresholds,
+    min_coclustering: float = MIN_COCLUSTERING,
+    constraint: JoinConstraint | None = None,
+    groups: np.ndarray | None = None,
 ) -> Merging:
-    """Repeatedly join the two most co-clustered groups of which one is not reproducible."""
+    """Repeatedly join the two most co-clustered groups of which one is not reproducible.
+
+    ``groups`` is the grouping to start from, as in ``MergeLevel``.
+    """
     validate_proportion("min_coclustering", min_coclustering)
-    labels = result.labels
-    check_cluster_count(labels)
-    if not result.rerun_perturbations:
-        raise UnsupportedError(
-            "Merging needs reruns of the recipe, and this result has only external partitions. "
-            "Run scstab.tl.stability first."
-        )
-    overlaps, groups = _RunOverlaps(result), np.arange(len(labels.names))
+    result, labels = overlaps.result, overlaps.result.labels
+    groups = np.arange(len(labels.names)) if groups is None else groups
     perturbations = result.runs["perturbation"][result.counted_runs]
     levels, joins = [], []
     while True:
@@ -99,6 +119,8 @@ def merge_by_runs(
         needs_join = ~recovery["reproducible"].to_numpy()
         scores = np.triu(overlaps.compute_coclustering(groups), 1)
         scores *= needs_join[:, None] | needs_join
+        if constraint is not None:
+            scores *= constraint.find_joinable(groups)
         if not scores.any() or scores.max() < min_coclustering:
             break
         first, second = np.unravel_index(scores.argmax(), scores.shape)
@@ -117,10 +139,30 @@ def merge_by_runs(
     return Merging(labels, levels, join_table, table, thresholds)
 
 
-class _RunOverlaps:
+def compute_mixing_rates(result: Result, pairs: pd.DataFrame) -> np.ndarray:
+    """Return, per pair, the share of runs in which both have their plurality in one cluster."""
+    runs = result.counted_runs if result.rerun_perturbations else []
+    destinations = np.full((len(runs), len(result.labels.names)), -1)
+    for row, run in enumerate(runs):
+        table = ContingencyTable(result.get_partition(run).codes, result.labels.codes)
+        destinations[row] = table.find_majority_rows()
+    first, second = destinations[:, pairs["first"]], destinations[:, pairs["second"]]
+    has_both = (first >= 0) & (second >= 0)
+    with np.errstate(invalid="ignore"):
+        return (has_both & (first == second)).sum(axis=0) / has_both.sum(axis=0)
+
+
+class RunOverlaps:
     """The contingency tables of all counted runs, from which any grouping can be scored."""
 
     def __init__(self, result: Result) -> None:
+        check_cluster_count(result.labels)
+        if not result.rerun_perturbations:
+            raise UnsupportedError(
+                "Merging needs reruns of the recipe, and this result has only external partitions. "
+                "Run scstab.tl.stability first."
+            )
+        self.result = result
         tables = [
             ContingencyTable(result.labels.codes, result.get_partition(run).codes).to_sparse().T
             for run in result.counted_runs

@@ -1,0 +1,239 @@
+"""The columns, the sentences and the report section on whether a result's clusters are real."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self, cast
+
+import pandas as pd
+
+from ..._analysis.boundaries import (
+    MAX_DENSITY_RATIO,
+)
+from ..._core.messages import format_count, join_words
+from ..._io.schema import BOUNDARY_COLUMNS, BOUNDARY_PARAMS
+from ..._text.columns import Column, Record
+from ..._text.names import (
+    NameFormatter,
+    format_group,
+    format_list,
+    format_recovery,
+    format_share,
+    truncate_text,
+)
+from ..interface import Analysis, AnalysisContext, ReportSection, TableView
+from .clusters import ClusterEvidence
+from .evidence import ALPHA, Evidence
+
+_MAX_LIST_LENGTH, _MAX_DESCRIBED_ARTEFACTS = 3, 2
+_EVIDENCE_CLAUSES = {
+    Evidence.UNSUPPORTED: "its split from {other} does not replicate in independent genes",
+    Evidence.TECHNICAL: "its split from {other} is explained by {column}",
+    Evidence.CONTINUOUS: "it is continuous with {other}",
+    Evidence.UNDETERMINED: "its split from {other} is undetermined",
+    Evidence.DISTINCT: "it is distinct from every adjacent {noun}",
+}
+_SIDES_NOTE = "Weakest first. Replication is the correlation between two halves of the genes."
+_SECTION_NOTE = (
+    "A split replicates if two disjoint halves of the genes order the cells of both {0}s in the "
+    "same way (q < 0.05). It is then distinct if the density of cells dips between them, "
+    "continuous if it does not, and technical if a sample or QC column explains it. Otherwise it "
+    "is unsupported. Real variation need not be a cell type."
+)
+
+
+@dataclass(frozen=True, eq=False)
+class BoundaryAnalysis(ClusterEvidence, Analysis):
+    """It loads for every result. Its parts are computed only when an output needs them."""
+
+    name = "boundaries"
+    stored_keys = (
+        "inputs",
+        *(f"params/{name}" for name in BOUNDARY_PARAMS),
+        *(f"table/{name}" for name in BOUNDARY_COLUMNS),
+    )
+
+    @classmethod
+    def load(cls, context: AnalysisContext) -> Self:
+        """Its option is ``max_density_ratio``."""
+        return cls(context, context.options.get(cls.name, MAX_DENSITY_RATIO))
+
+    def format_advice(self, name: str, format_name: NameFormatter) -> str:
+        """Return one sentence: is the cluster reproducible, is it real, and what to do."""
+        noun, row, advice = self.context.noun, self._recovery_rows[name], self.advice[name]
+        verdict = f"{'not ' * (not row['reproducible'])}reproducible {self.context.result.scope}"
+        recovery = format_recovery(row["n_recovered"], row["n_runs"])
+        sides = self.side_records.get(name, [])
+        # The boundary that the advice concerns, or else the weakest.
+        side = min(sides, key=lambda side: side["other"] not in advice.partners, default=None)
+        clauses = [
+            f"{noun.capitalize()} {format_name(name)} is {verdict.strip()} "
+            f"({'borderline: ' * row['borderline']}{recovery})",
+            self._describe_side(side, format_name),
+            *([self.artefacts[name].description] if name in self.artefacts else []),
+        ]
+        action = self.format_action(name, format_name)
+        if advice.action == "keep" and side and side["evidence"] == Evidence.UNSUPPORTED:
+            action += f", but do not report it as distinct from {format_name(side['other'])}"
+        return f"{'; '.join(clauses)}: {action}."
+
+    def _describe_side(self, side: Record | None, format_name: NameFormatter) -> str:
+        noun = self.context.noun
+        if side is None:
+            unmeasured = "its boundaries could not be measured"
+            return unmeasured if self.unavailable else f"no other {noun} is adjacent"
+        clause = _EVIDENCE_CLAUSES[side["evidence"]]
+        if side["evidence"] == Evidence.UNDETERMINED and side["q"] < ALPHA:
+            clause = "its split from {other} replicates, with too few cells to measure the density"
+        column = truncate_text(side["explained_by"])
+        return clause.format(other=format_name(side["other"]), column=column, noun=noun)
+
+    def format_action(self, name: str, format_name: NameFormatter) -> str:
+        action, partners, subject = self.advice[name]
+        if not partners:
+            return f"check {truncate_text(subject)}" if action == "check" else "keep it"
+        merge = (
+            f"merge it with {format_list(map(format_name, partners), max_count=_MAX_LIST_LENGTH)}"
+        )
+        return f"{merge} unless {subject} matter" if action == "merge unless" else merge
+
+    @cached_property
+    def _recovery_rows(self) -> dict:
+        return self.context.recovery.pooled.to_dict("index")
+
+    def build_cluster_columns(self) -> pd.DataFrame:
+        """Return its columns of ``get.clusters(by="cluster")``."""
+        clusters = self.context.recovery.clusters
+        groups = pd.DataFrame({"group": [], "recovery_rate": []}).astype({"group": "str"})
+        if self.merging is not None:
+            groups = self.merging.groups.reset_index().explode("clusters").set_index("clusters")
+        by_connectivity = self.sides.sort_values("connectivity", ascending=False, kind="stable")
+        nearest, weakest = (
+            table.drop_duplicates("cluster").set_index("cluster")
+            for table in (by_connectivity, self.sides)
+        )
+        columns = {
+            "evidence": weakest["evidence"],
+            "evidence_with": weakest["other"],
+            "artefact": {name: artefact.column for name, artefact in self.artefacts.items()},
+            "action": {name: advice.action for name, advice in self.advice.items()},
+            "advice": {name: self.format_advice(name, str) for name in clusters},
+            "group": groups["group"],
+            "group_recovery_rate": groups["recovery_rate"].astype(float),
+            "nearest": nearest["other"],
+            "boundary": nearest["verdict"],
+            "density_ratio": nearest["density_ratio"],
+        }
+        summarized = [(self.samples, "sample")] if self.samples else []
+        summarized += [(item, item.name) for item in self.stated_qc]
+        for covariate, stem in summarized:
+            for column, values in covariate.summarize_clusters(stem).items():
+                columns[column] = pd.Series(values, self.labels.names)
+        table = pd.DataFrame(columns, clusters).astype({"artefact": "str"})
+        texts = table.select_dtypes(exclude="number").columns
+        return table.astype(dict.fromkeys(texts, "str")).fillna(dict.fromkeys(texts, ""))
+
+    def format_findings(self, format_name: NameFormatter) -> list[str]:
+        noun, findings = self.context.noun, [self._format_evidence_counts()]
+        names = {
+            action: [name for name, advice in self.advice.items() if advice.action == action]
+            for action in ("check", "merge", "merge unless")
+        }
+        if names["check"]:
+            findings.append(self._format_checks(names["check"], format_name))
+        sentences = []
+        if self.merging is not None and names["merge"]:
+            groups = [
+                format_group(clusters, format_name)
+                for clusters in self.merging.groups["clusters"]
+                if not set(clusters).isdisjoint(names["merge"])
+            ]
+            listed = format_list(groups, max_count=_MAX_LIST_LENGTH)
+            sentences.append(f"Merge {listed}: the splits within do not replicate.")
+        if names["merge unless"]:
+            name = names["merge unless"][0]
+            _, (partner,), genes = self.advice[name]
+            sentences.append(
+                f"Your choice: merge {noun} {format_name(name)} with {format_name(partner)} "
+                f"unless {genes} matter."
+            )
+            if others := [other for other in names["merge unless"][1:] if other != partner]:
+                listed = format_list(map(format_name, others), max_count=_MAX_LIST_LENGTH)
+                sentences.append(f"So too for {listed}.")
+        return list(filter(None, [*findings, " ".join(sentences)]))
+
+    def _format_evidence_counts(self) -> str:
+        if self.pairs.empty:
+            return ""
+        if self.is_untested:
+            return "No split could be tested in the genes, so no merge is advised."
+        counts = self.pairs["evidence"].value_counts()
+        parts = [f"{counts[name]:,} {name}" for name in reversed(Evidence) if name in counts]
+        pairs = format_count(len(self.pairs), "adjacent pair")
+        return f"Split test of {pairs}: {join_words(parts)}."
+
+    def _format_checks(self, names: list[str], format_name: NameFormatter) -> str:
+        noun, sentences = self.context.noun, []
+        flagged = [name for name in names if name in self.artefacts][:_MAX_DESCRIBED_ARTEFACTS]
+        for name in flagged:
+            sentences.append(
+                f"Check {noun} {format_name(name)}: {self.artefacts[name].description}."
+            )
+        if others := [name for name in names if name not in flagged]:
+            items = (
+                f"{format_name(name)} ({truncate_text(self.advice[name].subject)})"
+                for name in others
+            )
+            listed = format_list(items, noun, max_count=_MAX_LIST_LENGTH)
+            sentences.append(f"{'Also check' if flagged else 'Check'} {listed}.")
+        return " ".join(sentences)
+
+    def format_methods(self) -> str:
+        if self.pairs["p"].isna().all():
+            return ""
+        return (
+            f"Splits between adjacent {self.context.noun}s were tested for replication in disjoint "
+            f"halves of the genes (false discovery rate {ALPHA:.0%})."
+        )
+
+    def build_section(self, format_name: NameFormatter) -> ReportSection:
+        noun = self.context.noun
+        pair_columns = [
+            Column(noun.capitalize(), "cluster", format_name),
+            Column("Adjacent to", "other", format_name),
+            Column("Evidence", "evidence explained_by", _format_evidence),
+            Column("Replication", "replication"),
+            Column("q", "q"),
+            Column("Higher in it", "genes"),
+            Column("Higher in the other", "other_genes"),
+            Column("Density", "verdict"),
+            Column("Density ratio", "density_ratio"),
+            Column("Ratio + standard error", "density_ratio_upper"),
+            Column("Dip z-score", "density_z"),
+            Column("Share of runs that join them", "mixed", format_share),
+        ]
+        tables = [TableView("Every adjacent pair", self.build_table().reset_index(), pair_columns)]
+        if self.merging is not None and any(
+            item.action == "merge" for item in self.advice.values()
+        ):
+            groups = self.merging.groups
+            group_columns = [
+                Column("Group", "clusters", lambda names: format_group(names, format_name)),
+                Column("Cells", "size"),
+                Column("Reproducible", "reproducible"),
+                Column("Recovered in", "n_recovered n_runs", "{} of {} runs".format),
+            ]
+            merged = groups[groups["clusters"].map(len) > 1]
+            tables.append(TableView("Advised merges", merged, group_columns))
+        note = self.unavailable or _SECTION_NOTE.format(noun)
+        if self.pairs.empty and not self.unavailable:
+            note = f"No two {noun}s are adjacent in the neighbour graph."
+        sides = TableView(f"Adjacent {noun}s", self.sides, pair_columns[1:7], _SIDES_NOTE)
+        return ReportSection(f"Are the {noun}s real?", tables, note, sides)
+
+
+def load_boundaries(context: AnalysisContext) -> BoundaryAnalysis:
+    return cast(BoundaryAnalysis, context.load_analysis(BoundaryAnalysis))
+
+
+def _format_evidence(evidence: str, column: str) -> str:
+    return f"{evidence} ({truncate_text(column)})" if column else evidence

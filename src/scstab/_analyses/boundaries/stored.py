@@ -1,0 +1,99 @@
+"""The stored split tests: in a stability result, or under a key of their own."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+from anndata import AnnData
+
+from ..._analysis.result import Result
+from ..._core.arrays import compute_digest, load_into_memory
+from ..._core.labels import Labels, encode_labels
+from ..._core.staleness import Staleness
+from ..._core.states import ResultType
+from ..._io.entries import open_entry, read_entry
+from ..._io.fingerprints import check_staleness
+from ..._io.layout import list_result_keys
+from ..._io.slots import get_recorded_params, read_column, read_setting
+from .artefacts import Covariate
+from .evidence import classify_evidence
+
+type Entry = Mapping[str, Any]
+
+
+class SplitSettings(NamedTuple):
+    """The arguments of ``tl.boundaries``."""
+
+    sample: str | None = None
+    qc: Sequence[str] = ()
+    layer: str | None = None
+    gene_symbols: str | None = None
+    random_state: int = 0
+
+    @classmethod
+    def from_entry(cls, entry: Entry, columns: pd.Index) -> SplitSettings:
+        """Return the stored settings, less the ``.obs`` columns that no longer exist."""
+        params = entry["params"]
+        settings = cls(**{name: read_setting(params, name) for name in cls._fields})
+        qc = [name for name in map(str, params.get("qc", ())) if name in columns]
+        return settings._replace(
+            sample=settings.sample if settings.sample in columns else None, qc=qc
+        )
+
+
+def digest_covariates(covariates: Sequence[Covariate]) -> str:
+    ordered = sorted(covariates, key=lambda covariate: covariate.name)
+    return compute_digest(*(part for item in ordered for part in (item.name, item.values)))
+
+
+def build_entry(
+    table: pd.DataFrame, settings: SplitSettings, covariates: Sequence[Covariate]
+) -> dict[str, Any]:
+    params = {
+        name: value for name, value in settings._asdict().items() if value not in (None, [], ())
+    }
+    params["covariates"] = digest_covariates(covariates)
+    texts = table.select_dtypes(exclude="number").columns
+    return {"params": params, "table": table.astype(dict.fromkeys(texts, object)).rename(index=str)}
+
+
+def find_entry(adata: AnnData, result: Result) -> Entry | None:
+    """Return the current tests of the result's labels. Those of ``tl.boundaries`` come first."""
+    digest = compute_digest(result.labels.codes)
+    for key in list_result_keys(adata, ResultType.BOUNDARIES):
+        fingerprints = get_recorded_params(adata, key).get("fingerprints", {})
+        if read_setting(fingerprints, "scored") == digest and not check_staleness(
+            adata, fingerprints
+        ):
+            return read_entry(adata, key)
+    entry = result.analyses.get(ResultType.BOUNDARIES)
+    if entry is None or replace(result.staleness, labels=()):
+        return None
+    return entry if read_setting(entry, "inputs") == digest_inputs(adata, result) else None
+
+
+def digest_inputs(adata: AnnData, result: Result) -> str:
+    """Digest the labels and their geometry, since a stored analysis outlives a change of recipe."""
+    recipe = result.reference.recipe
+    stored = get_recorded_params(adata, result.key)["fingerprints"]
+    graphs = load_into_memory(stored.get("graphs", {})).get("digests", ())
+    settings = recipe.use_rep, recipe.n_pcs, recipe.metric, recipe.n_neighbors, *graphs
+    return compute_digest(result.labels.codes, *map(str, settings))
+
+
+def encode_clusters(labels: Labels) -> dict[str, Any]:
+    return {"names": labels.names, "sizes": np.array(list(labels.count_cells().values()))}
+
+
+def open_table(
+    adata: AnnData, key: str, max_density_ratio: float
+) -> tuple[pd.DataFrame, Staleness]:
+    """Return the table of a result of ``tl.boundaries``, and what has changed since."""
+    _, entry, staleness = open_entry(adata, key, ResultType.BOUNDARIES)
+    column, names = read_setting(entry["params"], "reference"), list(map(str, entry["names"]))
+    if not staleness and column in adata.obs.columns:  # the labels may have been renamed
+        names = encode_labels(read_column(adata, column)).names
+    table = classify_evidence(entry["table"], names, np.asarray(entry["sizes"]), max_density_ratio)
+    return table, staleness
