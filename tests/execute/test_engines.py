@@ -79,7 +79,7 @@ def test_fast_engine_gives_every_run_a_control(adata):
     runs = scstab.get.runs(adata)
     assert set(runs["engine"]) == {"fast"}
     assert scstab.get.summary(adata)["control_ari_median"].notna().all()
-    assert runs.loc["seed_1", "control"] == "control"
+    assert runs.loc["resolution_0.8", "control"] == "control"
 
 
 @pytest.fixture

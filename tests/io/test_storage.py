@@ -93,7 +93,7 @@ def test_interrupt_during_commit_is_rolled_back(scored):
 def test_deleted_run_columns_remain_readable_and_are_not_rewritten(scored):
     before = scstab.get.partitions(scored)
     scored.obs = scored.obs.drop(columns=scored.obs.filter(like="_run_subsample").columns)
-    scstab.tl.seed(scored, **NO_PROGRESS)
+    scstab.tl.resolution(scored, **NO_PROGRESS)
     assert not scored.obs.filter(like="_run_subsample").shape[1]
     assert to_plain_values(scstab.get.partitions(scored)) == to_plain_values(before)
 
@@ -165,10 +165,10 @@ def test_old_format_opens_and_accepts_new_runs(path, tmp_path):
     scstab.report(adata, tmp_path / "report.html")
     assert to_plain_values(adata) == untouched
 
-    run_tool("seed", adata)
-    run_tool("n_neighbors", adata)
+    run_tool("seed", adata, "leiden")
+    run_tool("n_neighbors", adata, "leiden")
     runs = scstab.get.runs(adata)
-    assert get_params(adata)["format_version"] == 3
+    assert get_params(adata)["format_version"] == 4
     assert to_plain_values(runs.loc[before["runs"].index]) == to_plain_values(before["runs"])
     assert set(scstab.get.clusters(adata, by="cluster")["n_controls"]) == {20}
     after = scstab.get.partitions(adata, controls=True)
@@ -208,6 +208,19 @@ def test_old_format_gives_numbers_that_its_release_read(name):
         pd.testing.assert_frame_equal(
             actual, expected, check_dtype=False, check_categorical=False, obj=reader
         )
+
+
+def test_refitted_runs_of_format_3_are_described_and_extended():
+    adata = read_fixture(Path(__file__).parents[1] / "stored/refitted_v3_f844500.h5ad")
+    before = scstab.get.partitions(adata, controls=True)
+    assert "gene selection, PCA and Harmony" in " ".join(scstab.get.findings(adata))
+    assert "original settings of Harmony are unknown" in scstab.get.methods(adata)
+    assert scstab.get.pipeline(adata)["harmony"].batch == ("donor",)
+    run_tool("seed", adata, "cell_type")
+    run_tool("leave_out", adata, "cell_type")
+    after = scstab.get.partitions(adata, controls=True)
+    assert to_plain_values(after[before.columns]) == to_plain_values(before)
+    assert "leave_out_donor_A" in after
 
 
 @parametrize_fixtures("*")
@@ -250,7 +263,7 @@ def test_clearing_old_format_keeps_edited_columns(path, change):
 
 
 def test_newer_format_is_rejected(scored):
-    get_params(scored)["format_version"] = 4
+    get_params(scored)["format_version"] = 5
     for function in (scstab.get.summary, scstab.tl.seed):
-        with assert_rejected(scored, "format version 4.*Upgrade"):
+        with assert_rejected(scored, "format version 5.*Upgrade"):
             function(scored)

@@ -13,8 +13,7 @@ from support import add_leiden, add_neighbors, ignore_library_warnings
 
 from scstab._inference.preprocessing import infer_preprocessing
 from scstab._inference.stored import load_cells
-from scstab._input.preprocessing import read_preprocessing_inputs, read_stored_data
-from scstab._preprocessing.inference import infer_pipeline
+from scstab._input.preprocessing import read_stored_data
 
 CELL_COUNT, GENE_COUNT, COMPONENT_COUNT = 450, 400, 8
 CELL_MASK = np.random.default_rng(1).random(CELL_COUNT) < 0.7
@@ -68,14 +67,6 @@ def make_preprocessed(**steps):
 
 def make_clustered(**steps):
     return add_leiden(add_neighbors(make_preprocessed(**steps)), resolution=1.5)
-
-
-def infer(adata, use_rep="X_pca"):
-    return infer_pipeline(read_preprocessing_inputs(adata), use_rep)
-
-
-def get_values(inferred):
-    return {name: parameter.value for name, parameter in inferred.record.parameters.items()}
 
 
 def infer_stages(adata, use_rep="X_pca", **options):

@@ -81,10 +81,10 @@ def test_stability_stores_every_step_with_its_source(tmp_path):
     run_tool("seed", adata)  # it infers nothing, and must not discard the steps
     adata = write_and_read(adata, tmp_path / "scored.h5ad")
     rows = scstab.get.recipe(adata).apply(tuple, axis=1).to_dict()
-    assert rows["target_sum"] == ("median", "fitted")
+    assert rows["target_sum"] == ("median", "inferred")
     assert rows["hvg_flavor"] == ("seurat", "recorded")
     assert rows["n_genes"] == (100, "inferred")
-    assert rows["max_value"] == (4, "fitted")
+    assert rows["max_value"] == (4, "inferred")
     assert get_controls(adata)["subsample"] == "control_refit"
     assert "integration_seed" not in get_controls(adata)
     assert "reran normalisation, gene selection, scaling and PCA" in describe(adata)
@@ -174,7 +174,7 @@ def test_manually_selected_genes_cannot_be_varied():
     adata.var["highly_variable"] = np.arange(GENE_COUNT) < 150
     preprocess(adata)
     add_leiden(add_neighbors(adata))
-    with assert_rejected(adata, "does not reproduce the genes.*use_rep="):
+    with assert_rejected(adata, "no rule .* gives the genes.*use_rep="):
         run_tool("representation", adata, n_top_genes=50)
     run_tool("subsample", adata)
     assert "held the genes fixed" in describe(adata)

@@ -24,7 +24,7 @@ from support import (
 import scstab
 from scstab import get, pl
 from scstab._execute import fast
-from scstab._perturbations.subsample import draw_subsamples
+from scstab._runs.subsamples import draw_subsamples
 from scstab._search import storage
 
 KEY = "grid_search"

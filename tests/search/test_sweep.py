@@ -31,7 +31,7 @@ from support import (
 import scstab
 from scstab import get, pl
 from scstab._core.labels import encode_labels
-from scstab._perturbations.subsample import draw_subsamples
+from scstab._runs.subsamples import draw_subsamples
 from scstab._search.execution import Clustering
 from scstab._search.opening import find_majority_labels, name_clusters, open_sweep
 from scstab._search.scoring import select_most_typical

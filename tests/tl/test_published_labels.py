@@ -119,7 +119,7 @@ def test_perturbation_reaches_subclustering_step(restricted):
 
 def test_cached_graphs_give_the_same_partitions(restricted, monkeypatch):
     cached = scstab.tl.subsample(restricted, "cell_type", n_runs=3, copy=True, **NO_PROGRESS)
-    monkeypatch.setattr("scstab._execute.embedded._MAX_CACHED_VALUES", 0)
+    monkeypatch.setattr("scstab._execute.preprocessing._MAX_CACHED_VALUES", 0)
     scstab.tl.subsample(restricted, "cell_type", n_runs=3, **NO_PROGRESS)
     assert get.partitions(cached, controls=True).equals(get.partitions(restricted, controls=True))
 

@@ -21,7 +21,7 @@ from support import (
 )
 
 import scstab
-from scstab._perturbations.subsample import draw_subsamples
+from scstab._runs.subsamples import draw_subsamples
 
 
 def test_stability_makes_default_runs(scored):

@@ -9,25 +9,22 @@ import numpy as np
 from .._core.labels import to_numbered_categorical
 from .._core.messages import emit_warning
 from .._core.names import reserve_unique_name
-from .._core.states import PerturbationKind, Reproduction, get_worst_reproduction
+from .._core.states import Coordinates, Reproduction, get_worst_reproduction
 from .._execute.controls import SLOW_ENGINE_SEED_COUNT, ExecutionPath, get_execution_path
 from .._execute.dataset import Dataset
 from .._execute.engines import (
-    FAST_ENGINE,
     EngineChoice,
     assign_engines,
     is_exact_replay,
-    select_engine,
     should_replay,
 )
 from .._execute.runner import ProgressBar, execute_assigned
 from .._execute.subclusters import Subclusterer, subcluster_runs
 from .._execute.task import Engine
-from .._preprocessing.pipeline import Pipeline
 from .._reference.check import assess_reruns
 from .._reference.functions import check_user_functions
 from .._runs.reference import Reference
-from .._runs.runs import Plan, Run, make_unchanged_run
+from .._runs.runs import Plan, Run, list_functions, make_unchanged_run
 from .result import PerturbationInfo, Result, merge_results
 from .scoring import RunOutput, check_total_run_count, relabel_by_majority, score_runs
 from .snc import score_representations
@@ -82,7 +79,7 @@ def run_perturbations(
     ``reruns`` are the partitions, by seed, that the kernels computed for the recipe's check.
     """
     reference = stored.reference.root
-    engines, paths, reference_path = _route_runs(plans, reference, dataset, settings.engine)
+    engines, paths, reference_path = _route_runs(plans, stored.reference, dataset, settings.engine)
     controls = {
         path: _list_missing_controls(path, stored)
         for path in dict.fromkeys([*paths.values(), reference_path])
@@ -96,7 +93,9 @@ def run_perturbations(
         partitions, outcomes = _execute_all(engines, controls, reference, dataset, reruns, progress)
         root_partitions = partitions
         for subclusterer in settings.subclusterers:
-            partitions = subcluster_runs(partitions, reference.recipe, subclusterer, progress)
+            partitions = subcluster_runs(
+                partitions, stored.reference.pipeline, subclusterer, progress
+            )
 
     outputs: dict[str, RunOutput] = {}
     control_names: dict[ExecutionPath | None, str] = {None: ""}
@@ -105,7 +104,13 @@ def run_perturbations(
         stored, name = _reserve_control_name(path, control_partitions, stored)
         control_names[path] = name
         outputs |= _build_control_outputs(name, path, runs, control_partitions, stored)
-        if path.rebuild and not (path.has_user_code or reference.rebuilds_stored_graph):
+        if (
+            path.pipeline.preprocessing
+            and not path.has_user_code
+            and reference.preprocessing.failure
+        ):
+            outcomes[path] = Reproduction.NO
+        elif path.rebuild and not (path.has_user_code or reference.rebuilds_stored_graph):
             outcomes[path] = _check_rebuilt_graph(
                 stored, name, [root_partitions[run] for run in runs]
             )
@@ -136,28 +141,28 @@ def run_perturbations(
 def _route_runs(
     plans: list[Plan], reference: Reference, dataset: Dataset, engine: EngineChoice
 ) -> _Routing:
-    is_replayable = reference.is_replayable and should_replay(
-        engine, reference.recipe, dataset.get_adjacency()
+    root = reference.root
+    is_replayable = root.is_replayable and should_replay(
+        engine, root.recipe, dataset.get_adjacency()
     )
     engines = assign_engines([run for plan in plans for run in plan.runs], engine, is_replayable)
-    paths = {}
-    for plan in plans:
-        # Where rerunning Harmony is the perturbation itself, the control must not include it.
-        keeps_embed = plan.kind != PerturbationKind.INTEGRATION_SEED
-        for run in plan.runs:
-            if not is_exact_replay(run, engine, is_replayable):
-                unperturbed_run = run if keeps_embed else replace(run, embed=None)
-                paths[run] = get_execution_path(unperturbed_run, engines[run], reference)
+    paths = {
+        run: get_execution_path(run, plan.baseline, engine, root)
+        for plan in plans
+        for run in plan.runs
+        if not is_exact_replay(run, engine, is_replayable)
+    }
     if callable(engine):
-        reference_path = next((path for path in paths.values() if path.embed is None), None)
+        stored_paths = (path for path in paths.values() if not path.pipeline.preprocessing)
+        reference_path = next(stored_paths, None)
     else:
-        run = make_unchanged_run(reference.recipe)
-        reference_path = get_execution_path(run, select_engine(run, engine), reference)
+        run = make_unchanged_run(reference.pipeline.clustering)
+        reference_path = get_execution_path(run, run.pipeline, engine, root)
     return _Routing(engines, paths, reference_path)
 
 
 def _list_missing_controls(path: ExecutionPath, stored: Result) -> list[Run]:
-    runs = path.list_control_runs(stored.reference)
+    runs = path.list_control_runs()
     if path.has_user_code:  # a function cannot be identified across calls
         return runs
     stored_runs = stored.list_runs(path.format_control_name(stored.reference))
@@ -168,7 +173,12 @@ def _list_missing_controls(path: ExecutionPath, stored: Result) -> list[Run]:
 def _count_additional_check_runs(path: ExecutionPath) -> int:
     if not path.has_user_code:
         return 0
-    return 1 + SLOW_ENGINE_SEED_COUNT if path.reruns_harmony else 1
+    return 1 + SLOW_ENGINE_SEED_COUNT if _is_checked_on_stored_coordinates(path) else 1
+
+
+def _is_checked_on_stored_coordinates(path: ExecutionPath) -> bool:
+    """Another seed of the preprocessing would otherwise be attributed to an engine function."""
+    return path.pipeline.is_random and not list_functions(path.pipeline.preprocessing)
 
 
 def _execute_all(
@@ -188,7 +198,7 @@ def _execute_all(
             # These come first, so that a function that does not reproduce the labels fails early.
             checked, outcomes[path] = _check_functions(path, runs, reference, dataset, progress)
             partitions |= checked
-        elif path == ExecutionPath(FAST_ENGINE, rebuild=False):
+        elif path.repeats_reference_check:
             seeds = {run: run.recipe.random_state for run in runs}
             reused = {run: reruns[seed] for run, seed in seeds.items() if seed in reruns}
             partitions |= reused
@@ -205,11 +215,12 @@ def _check_functions(
     progress: ProgressBar,
 ) -> tuple[dict[Run, np.ndarray], str]:
     """Return the partitions of the control ``runs`` that the check computed, and its outcome."""
-    if path.reruns_harmony:  # another Harmony seed would be attributed to the function
-        coordinates = dataset.compute_coordinates(runs[0])
-        stored_coordinates = Pipeline(len(coordinates), coordinates)
-        runs = [replace(run, embed=stored_coordinates, thinning=None) for run in runs]
-    replay = replace(runs[0], recipe=reference.recipe)
+    if _is_checked_on_stored_coordinates(path):
+        runs = [replace(run, pipeline=run.pipeline.clustering, thinning=None) for run in runs]
+    own_seed = reference.recipe.random_state
+    replay = replace(
+        runs[0], pipeline=runs[0].pipeline.set_parameters("cluster", random_state=own_seed)
+    )
     known_outcome = reference.reproduced if reference.is_stated else None
     (_, *partitions), fit = check_user_functions(
         reference, [replay, *runs], path.engine, dataset, progress, warned_of=known_outcome
@@ -283,8 +294,8 @@ def _build_control_outputs(
 def _describe_plan(
     plan: Plan, paths: list[ExecutionPath | None], outcomes: _Outcomes
 ) -> PerturbationInfo:
-    is_function_only = all(path and path.engine.is_user_function for path in paths) and all(
-        run.embed is None for run in plan.runs
+    is_function_only = plan.coordinates == Coordinates.STORED and all(
+        path and path.engine.is_user_function for path in paths
     )
     plan_outcomes = {outcomes.get(path, "") for path in paths}
     return PerturbationInfo(
@@ -292,6 +303,7 @@ def _describe_plan(
         plan.changed,
         _FIXED_FOR_FUNCTIONS if is_function_only else plan.held_fixed,
         get_worst_reproduction(plan_outcomes) if any(plan_outcomes) else "",
+        plan.coordinates,
     )
 
 

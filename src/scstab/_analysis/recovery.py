@@ -10,8 +10,7 @@ import pandas as pd
 
 from .._core.arguments import validate_proportion
 from .._core.messages import format_count
-from .._core.states import Cause, Outcome, PerturbationKind, Reproduction
-from .._execute.controls import is_refit_control
+from .._core.states import Cause, Coordinates, Outcome, PerturbationKind, Reproduction
 from .outcomes import MIN_JACCARD, OUTCOME_DTYPE, classify_outcomes
 from .result import Result
 from .run_sets import compute_median, interleave_tables
@@ -178,7 +177,13 @@ class Recovery:
 
     def _list_refit_controls(self) -> list[str]:
         """Return the runs that reseed the rerun preprocessing, and change nothing else."""
-        controls = sorted(filter(is_refit_control, self.result.controls.values()))
+        result = self.result
+        controls = sorted(
+            control
+            for name, control in result.controls.items()
+            if result.perturbation_info[name].coordinates == Coordinates.RERUN
+            and control not in ("", result.seed_control)
+        )
         return self.result.list_runs(*controls[:1]) or self._list_runs_of(
             PerturbationKind.INTEGRATION_SEED
         )

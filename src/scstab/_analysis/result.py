@@ -14,12 +14,12 @@ from .._core.recipe import Recipe
 from .._core.staleness import Staleness
 from .._core.states import (
     CELL_SCORES,
+    Coordinates,
     PerturbationKind,
     Reproduction,
     get_worst_reproduction,
     is_control,
 )
-from .._execute.controls import is_embed_control, is_refit_control
 from .._runs.reference import Reference
 from ..metrics._contingency import ContingencyTable
 
@@ -44,6 +44,7 @@ class PerturbationInfo(NamedTuple):
     held_fixed: str
     reproduced: str = ""
     """The ``Reproduction`` of its own execution path, or empty if that of the recipe applies."""
+    coordinates: str = Coordinates.STORED
 
 
 def build_run_table(rows: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:
@@ -92,9 +93,8 @@ class Result:
     @property
     def scope(self) -> str:
         """The qualifier that every headline verdict carries, or an empty string."""
-        controls = self.runs["control"][self.list_runs(*self.rerun_perturbations)]
-        is_rerun = any(is_refit_control(name) or is_embed_control(name) for name in controls)
-        return "on fixed coordinates" if self.rerun_perturbations and not is_rerun else ""
+        modes = {self.perturbation_info[name].coordinates for name in self.rerun_perturbations}
+        return "on fixed coordinates" if modes == {Coordinates.STORED} else ""
 
     @property
     def reference_name(self) -> str:
@@ -261,8 +261,7 @@ def _update_reproduction(result: Result) -> Result:
         if info.kind != PerturbationKind.COMPARE
     ]
     if not reproductions:
-        reference = replace(result.reference, parameters={}, reproduced=Reproduction.NOT_CHECKED)
-        return replace(result, reference=reference, seed_control="")
+        return replace(result, reference=result.reference.drop_pipeline(), seed_control="")
     if result.reference.recipe.algorithm != "custom":
         return result
     reference = replace(result.reference, reproduced=get_worst_reproduction(reproductions))

@@ -8,24 +8,28 @@ import numpy as np
 from .._core.messages import join_words, logger
 from .._core.recipe import (
     NEIGHBOR_PARAMETERS,
-    PREPROCESSING_PARAMETERS,
     REPLAY_PARAMETERS,
-    Parameters,
 )
 from .._core.staleness import Staleness
-from .._core.states import PerturbationKind, Reproduction
-from .._execute.controls import is_refit_control
-from .._preprocessing.parameters import list_step_names
-from .._runs.reference import Reference
+from .._core.states import Coordinates, Reproduction
+from .._runs.reference import Preprocessing, Reference
+from ..stages._clustering import CLUSTERING_PARAMETERS
+from ..stages._pipeline import Pipeline
 from .result import Result
 
 
 def select_reusable_runs(
-    previous: Result | None, key: str, reference: Reference, replacing: Collection[str]
+    previous: Result | None,
+    key: str,
+    reference: Reference,
+    replacing: Collection[str],
+    *,
+    reruns_preprocessing: bool = False,
 ) -> Result:
     """Return the part of ``previous`` that stays valid, without the perturbations ``replacing``.
 
-    ``reference`` has no parameters if no new run uses a recipe.
+    ``reference`` has no parameters if no new run uses a recipe. ``reruns_preprocessing`` says
+    whether any new run has ``Coordinates.RERUN``.
     """
     if previous is None:
         return Result(key, reference)
@@ -39,12 +43,14 @@ def select_reusable_runs(
     if _has_recipe_changed(previous, reference):
         logger.warning("Starting %r afresh, because the recipe or its data has changed.", key)
         names = [name for name in names if name in previous.external_perturbations]
-        bare = replace(previous.reference, parameters={}, reproduced=Reproduction.NOT_CHECKED)
+        bare = previous.reference.drop_pipeline()
         previous = replace(previous, reference=bare, skipped={}, seed_control="")
     else:
         names = _drop_stale_representations(previous, names)
     if reference.parameters:
-        reference, names = _reconcile_preprocessing(previous, reference, names)
+        reference, names = _reconcile_preprocessing(
+            previous, reference, names, reruns_preprocessing
+        )
     else:
         reference = replace(previous.reference, labels=reference.labels)
     return replace(previous.select_perturbations(names), reference=reference, staleness=Staleness())
@@ -67,48 +73,39 @@ def _drop_stale_representations(previous: Result, names: list[str]) -> list[str]
 
 
 def _reconcile_preprocessing(
-    previous: Result, reference: Reference, names: list[str]
+    previous: Result, reference: Reference, names: list[str], reruns_preprocessing: bool
 ) -> tuple[Reference, list[str]]:
     """Return ``reference`` and the ``names`` to keep, such that one pipeline describes all runs."""
-    stored, current = _get_preprocessing(previous.reference), _get_preprocessing(reference)
-    is_inferred = bool(list_step_names(reference.recipe))
-    refitted = [name for name in names if _uses_pipeline(previous, name)]
-    is_compatible = all(
-        name in stored and stored[name].value == parameter.value
-        for name, parameter in current.items()
-    )
-    if is_inferred and is_compatible and len(stored) == len(current):
+    stored, current = previous.reference.preprocessing, reference.preprocessing
+    modes = {name: info.coordinates for name, info in previous.perturbation_info.items()}
+    refitted = [name for name in modes if modes[name] == Coordinates.RERUN]
+    dependents = [name for name in refitted if name in names]
+    if reruns_preprocessing and _is_same_preprocessing(stored.stages, current.stages):
         return reference, names
-    stored_reason = previous.reference.fixed_preprocessing_reason
-    dependents = [name for name in refitted if name in previous.perturbations]
-    if dependents and is_compatible and not is_inferred:
-        parameters = stored | reference.parameters
-        return replace(
-            reference, parameters=parameters, fixed_preprocessing_reason=stored_reason
-        ), names
+    if not reruns_preprocessing and dependents:
+        return replace(reference, preprocessing=stored), names
     if dependents:
         logger.warning(
             "Dropping %s from %r: the preprocessing has changed.",
             join_words(dependents),
             previous.key,
         )
-    if not (is_inferred or stored or reference.fixed_preprocessing_reason):
-        reference = replace(reference, fixed_preprocessing_reason=stored_reason)
-    return reference, [name for name in names if name not in refitted]
+    kept = [name for name in modes if name not in refitted]
+    has_function_runs = any(modes[name] == Coordinates.FUNCTION for name in kept if name in names)
+    if current == Preprocessing() and (not stored.stages or (has_function_runs and not refitted)):
+        reference = replace(reference, preprocessing=stored)
+    kept += [previous.seed_control, *previous.runs["control"][previous.list_runs(*kept)]]
+    return reference, [name for name in names if name in kept]
 
 
-def _get_preprocessing(reference: Reference) -> Parameters:
-    parameters = reference.parameters
-    return {name: parameters[name] for name in PREPROCESSING_PARAMETERS if name in parameters}
-
-
-def _uses_pipeline(result: Result, name: str) -> bool:
-    """Return whether the perturbation or control ``name`` has runs of the inferred pipeline."""
-    if name not in result.perturbation_info:
-        return is_refit_control(name)
-    if result.perturbation_info[name].kind == PerturbationKind.INTEGRATION_SEED:
-        return True
-    return any(map(is_refit_control, result.runs["control"][result.list_runs(name)]))
+def _is_same_preprocessing(stored: Pipeline, current: Pipeline) -> bool:
+    """Format 3 stored no ``input``, and of the other stages only their rows of the recipe."""
+    if "input" in stored:
+        return stored == current
+    stored_rows, rows = stored.list_recipe_rows(), current.list_recipe_rows()
+    return list(stored) == list(current)[1:] and all(
+        name in rows and rows[name].value == row.value for name, row in stored_rows.items()
+    )
 
 
 def _find_incompatibility(previous: Result, reference: Reference) -> str:
@@ -134,11 +131,11 @@ def _has_recipe_changed(previous: Result, reference: Reference) -> bool:
     stored_recipe, recipe = previous.recipe, reference.recipe
     if stored_recipe is None:
         return False
-    if any(map(previous.staleness.affects, previous.reference.list_stored_recipes())):
+    if previous.reference.is_affected_by(previous.staleness):
         return True
     if not reference.parameters:
         return False
-    names = set(stored_recipe) - set(PREPROCESSING_PARAMETERS)
+    names = set(CLUSTERING_PARAMETERS)
     # A check without replay cannot determine these, and the kernels do not depend on them.
     if not previous.reference.reproduced == reference.reproduced == Reproduction.EXACTLY:
         names -= set(REPLAY_PARAMETERS)

@@ -10,7 +10,6 @@ import pandas as pd
 
 from .._core.arguments import validate_choice, validate_list
 from .._core.names import reserve_unique_name
-from .._core.recipe import Recipe
 from .._core.states import Source
 from .._runs.reference import Reference
 from ..metrics._contingency import ContingencyTable
@@ -102,11 +101,8 @@ def build_recipe_table(result: Result) -> pd.DataFrame:
 
 
 def _build_parameter_table(reference: Reference) -> pd.DataFrame:
-    parameters = reference.parameters
     rows = {
-        name: (parameters[name].value, str(parameters[name].source))
-        for name in Recipe()
-        if name in parameters
+        name: (value, str(source)) for name, (value, source) in reference.list_recipe_rows().items()
     }
     if rows and reference.is_induced_subgraph:
         rows["induced_subgraph"] = (True, Source.INFERRED.value)

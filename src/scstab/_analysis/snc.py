@@ -4,6 +4,7 @@ import numpy as np
 
 from .._core.states import PerturbationKind
 from .._execute.dataset import Dataset
+from .._execute.preprocessing import compute_run_coordinates
 from .._runs.runs import Plan, Run, make_unchanged_run
 from ..metrics._snc import MIN_SNC_POINTS, PreparedCoordinates, compute_snc, prepare_coordinates
 
@@ -28,10 +29,7 @@ def score_representations(
         return {}
 
     def prepare_run(run: Run) -> PreparedCoordinates:
-        if run.embed is None:
-            coordinates = dataset.compute_coordinates(run)
-        else:
-            coordinates = run.embed.compute_run_coordinates(run)
+        coordinates = compute_run_coordinates(run, dataset)
         return prepare_coordinates(coordinates[rows], run.recipe.metric, dataset.n_jobs)
 
     original, scores = prepare_run(make_unchanged_run(dataset.recipe)), {}

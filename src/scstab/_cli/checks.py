@@ -9,8 +9,8 @@ from anndata import AnnData
 from .._analyses.markers.options import resolve_marker_options
 from .._core.arguments import validate_choice, validate_list, validate_seed
 from .._core.files import check_writable
+from .._core.messages import ignore_duplicate_names
 from .._core.threads import resolve_thread_count
-from .._execute.copies import ignore_duplicate_names
 from .._input.columns import read_labels, read_qc_column
 from .._input.design import read_design, read_samples
 from .._input.expression import map_gene_symbols, read_genes, read_var

@@ -3,7 +3,8 @@
 import logging
 import os
 import warnings
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 logger = logging.getLogger("scstab")
@@ -14,6 +15,14 @@ _PACKAGE_DIRECTORY = f"{Path(__file__).parent.parent}{os.sep}"
 def emit_warning(message: str) -> None:
     """Emit a ``UserWarning`` that points at the caller's line outside the package."""
     warnings.warn(message, UserWarning, skip_file_prefixes=(_PACKAGE_DIRECTORY,))
+
+
+@contextmanager
+def ignore_duplicate_names() -> Iterator[None]:
+    """Suppress AnnData's warning about duplicate names, since scstab indexes by position."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", message=".* names are not unique")
+        yield
 
 
 def quote_names(names: Iterable[object], max_count: int = 12) -> str:

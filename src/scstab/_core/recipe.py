@@ -6,12 +6,6 @@ from typing import Any, NamedTuple
 
 from .states import Source
 
-PREPROCESSING_PARAMETERS = (
-    *("target_sum", "log_base", "hvg_flavor", "hvg_cutoffs", "hvg_batch", "n_genes"),
-    *("scale_zero_center", "max_value", "n_comps", "pca_zero_center"),
-    *("harmony_input", "harmony_flavor", "batch"),
-)
-"""The steps before the neighbour search. They are known only once a tool has rerun them."""
 NEIGHBOR_PARAMETERS = ("use_rep", "n_pcs", "metric", "n_neighbors")
 GRAPH_PARAMETERS = ("method", "prune", "graph_batch", "n_batches", "trim", "self_loops")
 """With ``NEIGHBOR_PARAMETERS``, these determine the graph that is built from coordinates."""
@@ -124,12 +118,6 @@ class Recipe(Mapping[str, Any]):
     def neighbors_within_batch(self) -> int:
         """The number of neighbours that a bbknn graph takes from each batch."""
         return max(1, round(self.n_neighbors / (self.n_batches or 1)))
-
-    @property
-    def batch_columns(self) -> list[str]:
-        """The ``.obs`` columns that the recipe reads."""
-        harmony_columns = self.batch.split(", ") if self.batch else []
-        return [name for name in (self.hvg_batch, *harmony_columns, self.graph_batch) if name]
 
     def __getitem__(self, name: str) -> Any:
         return vars(self)[name]

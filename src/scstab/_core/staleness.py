@@ -1,9 +1,9 @@
 """How an object differs from the one that a stored result describes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from .messages import join_words
-from .recipe import Recipe
 
 
 @dataclass(frozen=True)
@@ -32,13 +32,13 @@ class Staleness:
     def __bool__(self) -> bool:
         return self.cells_changed or bool(self.changed_slots)
 
-    def affects(self, recipe: Recipe) -> bool:
-        """Return whether any input of ``recipe`` has changed."""
+    def affects(self, use_rep: str | None, columns: Iterable[str]) -> bool:
+        """Return whether the cells, a graph, ``use_rep`` or any of ``columns`` has changed."""
         return (
             self.cells_changed
             or bool(self.graphs)
-            or recipe.use_rep in self.representations
-            or not set(self.labels).isdisjoint(recipe.batch_columns)
+            or use_rep in self.representations
+            or not set(self.labels).isdisjoint(columns)
         )
 
     @property

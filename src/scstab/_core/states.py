@@ -31,7 +31,18 @@ class PerturbationKind(StrEnum):
     INTEGRATION_SEED = "integration_seed"
     LEAVE_OUT = "leave_out"
     THIN_COUNTS = "thin_counts"
+    VARY = "vary"
     COMPARE = "compare"
+
+
+class Coordinates(StrEnum):
+    """How the runs of a perturbation obtained their coordinates."""
+
+    STORED = "stored"
+    RERUN = "rerun"
+    """From the stages that the result stores."""
+    FUNCTION = "function"
+    """From stages that include a user's function."""
 
 
 class Reproduction(StrEnum):

@@ -1,93 +1,77 @@
-"""Controls: each execution path on all cells, with nothing perturbed but the seeds."""
+"""Controls: each execution path on all cells, with nothing changed but the seeds."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple
+from dataclasses import replace
+from typing import NamedTuple
 
-from .._core.names import get_function_name
 from .._core.states import CONTROL
-from .._perturbations.embedding import derive_integration_seed
-from .._perturbations.seed import list_seed_variants
-from .._preprocessing.pipeline import Pipeline
 from .._runs.reference import Reference
-from .._runs.runs import Run
+from .._runs.runs import Run, derive_seed, list_control_seeds, list_functions, make_unchanged_run
 from ..stages._cells import Thinning
-from .engines import FAST_ENGINE
+from ..stages._pipeline import Pipeline
+from .engines import FAST_ENGINE, EngineChoice, select_engine
 from .task import Engine
 
 SLOW_ENGINE_SEED_COUNT = 5
-_REFIT_CONTROL = f"{CONTROL}_refit"
 
 
 class ExecutionPath(NamedTuple):
     """All that distinguishes a run from the reference, besides its perturbation."""
 
     engine: Engine
+    pipeline: Pipeline
+    """The unperturbed stages."""
     rebuild: bool
     """Whether it needs another graph than the reference's."""
-    embed: Pipeline | Callable[[Any], Any] | None = None
     from_counts: bool = False
     """Whether a user's function receives the counts in place of the stored cells."""
 
     @property
     def has_user_code(self) -> bool:
-        return self.engine.is_user_function or callable(self.embed)
+        return bool(list_functions(self.pipeline))
 
     @property
-    def reruns_harmony(self) -> bool:
-        return isinstance(self.embed, Pipeline) and self.embed.harmony is not None
+    def repeats_reference_check(self) -> bool:
+        """Whether its runs are the reruns with which the reference's recipe was checked."""
+        return self.engine is FAST_ENGINE and not self.rebuild
 
     def format_control_name(self, reference: Reference) -> str:
-        parts = [_REFIT_CONTROL if isinstance(self.embed, Pipeline) else CONTROL]
+        """Return a name for readers, such as ``control_refit``."""
+        functions = list_functions(self.pipeline.preprocessing)
+        parts = [CONTROL, "refit"] if self.pipeline.preprocessing and not functions else [CONTROL]
         if self.engine.is_user_function:
             parts.append("function")
         if self.engine is not FAST_ENGINE:
             parts.append(self.engine.name)
-        if callable(self.embed):
-            parts += ["counts" if self.from_counts else "embed", get_function_name(self.embed)]
+        if functions:
+            parts += ["counts" if self.from_counts else "embed", functions[-1].function_name]
         if not (self.rebuild or self.engine.is_user_function or reference.rebuilds_stored_graph):
             parts.append("stored_graph")
         return "_".join(parts)
 
-    def list_control_runs(self, reference: Reference) -> list[Run]:
-        """Return runs under other seeds. The reference's own could replay it, and score 1.
-
-        Harmony's seed varies too, as it does among the perturbed runs.
-        """
-        recipes = list_seed_variants(reference.recipe)[1:]
-        if self.engine is not FAST_ENGINE or self.reruns_harmony:
-            recipes = recipes[:SLOW_ENGINE_SEED_COUNT]
+    def list_control_runs(self) -> list[Run]:
+        """Return runs under other seeds. The reference's own could replay it, and score 1."""
+        seeds = list_control_seeds(self.pipeline.recipe.random_state)
+        if self.engine is not FAST_ENGINE or self.pipeline.is_random:
+            seeds = seeds[:SLOW_ENGINE_SEED_COUNT]
+        thinning = Thinning(1.0, ()) if self.from_counts else None
+        pipelines = (self.pipeline.set_parameters("cluster", random_state=seed) for seed in seeds)
+        runs = (make_unchanged_run(pipeline, rebuild=self.rebuild) for pipeline in pipelines)
         return [
-            Run(
-                "",
-                "none",
-                "",
-                recipe,
-                self.rebuild,
-                embed=self.embed,
-                thinning=Thinning(1.0, ()) if self.from_counts else None,
-                integration_seed=derive_integration_seed(recipe.random_state)
-                if self.reruns_harmony
-                else 0,
-            )
-            for recipe in recipes
+            replace(run, thinning=thinning).reseed(derive_seed(seed))
+            for run, seed in zip(runs, seeds, strict=True)
         ]
 
 
-def get_execution_path(run: Run, engine: Engine, reference: Reference) -> ExecutionPath:
-    """Return the path of ``run``. Paths with equivalent graphs are equal, and share a control."""
+def get_execution_path(
+    run: Run, baseline: Pipeline, engine: EngineChoice, reference: Reference
+) -> ExecutionPath:
+    """Return the path of ``run``, a perturbation of ``baseline``. Equal paths share a control."""
+    pipeline = baseline if run.preprocessing else baseline.clustering
+    selected = select_engine(make_unchanged_run(pipeline), engine)
     # An engine function builds its graph itself.
     needs_other_graph = (
-        run.rebuild and not engine.is_user_function and not reference.rebuilds_stored_graph
+        run.rebuild and not selected.is_user_function and not reference.rebuilds_stored_graph
     )
-    from_counts = run.thinning is not None and (callable(run.embed) or engine.is_user_function)
-    return ExecutionPath(engine, needs_other_graph or run.embed is not None, run.embed, from_counts)
-
-
-def is_refit_control(name: str) -> bool:
-    """Return whether the control ``name`` belongs to runs of the inferred pipeline."""
-    return name.startswith(_REFIT_CONTROL)
-
-
-def is_embed_control(name: str) -> bool:
-    """Return whether the control ``name`` belongs to runs of a user's ``embed`` function."""
-    return not is_refit_control(name) and ("_embed_" in name or "_counts_" in name)
+    from_counts = run.thinning is not None and bool(list_functions(pipeline))
+    rebuild = needs_other_graph or bool(pipeline.preprocessing)
+    return ExecutionPath(selected, pipeline, rebuild, from_counts)

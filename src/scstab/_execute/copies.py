@@ -1,23 +1,14 @@
 """The copies of the AnnData that users' functions receive."""
 
 import gc
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 import numpy as np
 from anndata import AnnData
 
+from .._core.messages import ignore_duplicate_names
+
 _MIN_ENTRIES_TO_COLLECT = 1_000_000
 """With a smaller matrix, a garbage collection would take longer than most functions do."""
-
-
-@contextmanager
-def ignore_duplicate_names() -> Iterator[None]:
-    """Suppress AnnData's warning about duplicate names, since scstab indexes by position."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", message=".* names are not unique")
-        yield
 
 
 def copy_adata(adata: AnnData, cell_mask: np.ndarray | None) -> AnnData:

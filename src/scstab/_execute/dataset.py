@@ -11,6 +11,8 @@ from .._core.recipe import Recipe
 from .._core.threads import SERIAL_BLAS
 from .._kernels.principal_components import compute_principal_axes
 from .._runs.runs import Run
+from ..stages._cells import Cells
+from ..stages._pipeline import Pipeline
 
 
 @dataclass(frozen=True, eq=False)
@@ -30,6 +32,12 @@ class Dataset:
     n_jobs: int | None
     read_batches: Callable[[str], np.ndarray] | None = None
     """Return the integer codes of an ``.obs`` column. Only bbknn graphs need it."""
+    load_cells: Callable[[Pipeline], Cells] | None = None
+    """Return all cells as the ``input`` of these stages gives them."""
+    preprocessors: dict[Hashable, Any] = field(default_factory=dict)
+    """The loaded cells and shared outputs of each ``input``. Copies of the dataset share them."""
+    keeps_subsets: bool = False
+    """Whether a later step reuses the coordinates and graphs of runs on some of the cells."""
     is_single_use: bool = False
     """Whether only the graph of ``recipe`` is needed, so that a deeper search would be wasted."""
     _cache: dict[Hashable, Any] = field(default_factory=dict, init=False, repr=False)

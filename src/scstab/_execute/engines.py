@@ -1,15 +1,13 @@
 """Engines turn runs into tasks that yield labels. This module chooses one for each run."""
 
 from collections.abc import Callable
-from functools import partial
 from typing import Any
 
 from scipy import sparse
 
 from .._core.messages import quote_names
-from .._core.names import get_function_name
 from .._core.recipe import Recipe
-from .._runs.runs import Run
+from .._runs.runs import Run, list_functions
 from .fast import create_kernel_tasks
 from .function import create_function_tasks
 from .library import create_scanpy_tasks
@@ -45,22 +43,19 @@ def should_replay(engine: EngineChoice, recipe: Recipe, adjacency: sparse.csr_ma
 
 def is_exact_replay(run: Run, engine: EngineChoice, replayable: bool) -> bool:
     """Return whether the run equals ``sc.tl.leiden`` on the reference's stored graph."""
-    replays = engine in ("auto", "exact", "scanpy")
-    return replayable and replays and not run.rebuild and run.cell_mask is None
+    is_unchanged_graph = not run.rebuild and run.cell_mask is None
+    return (
+        replayable and engine != "fast" and is_unchanged_graph and not list_functions(run.pipeline)
+    )
 
 
 def assign_engines(runs: list[Run], engine: EngineChoice, replayable: bool) -> dict[Run, Engine]:
-    if callable(engine):
-        # Runs are grouped by the identity of their engine, so they share one object.
-        return dict.fromkeys(runs, select_engine(runs[0], engine))
     return {run: select_engine(run, engine, replayable) for run in runs}
 
 
 def select_engine(run: Run, engine: EngineChoice, replayable: bool = False) -> Engine:
-    if callable(engine):
-        return Engine(
-            get_function_name(engine), partial(create_function_tasks, engine), is_user_function=True
-        )
+    if functions := list_functions(run.pipeline.clustering):
+        return Engine(functions[-1].function_name, create_function_tasks, is_user_function=True)
     if engine == "scanpy":
         return SCANPY_ENGINE
     return REPLAY_ENGINE if is_exact_replay(run, engine, replayable) else FAST_ENGINE

@@ -7,10 +7,11 @@ import numpy as np
 
 from .._core.recipe import GRAPH_PARAMETERS
 from .._kernels.graph import Graph, graph_from_sparse, induce_subgraph
-from .._kernels.leiden import compute_locality_order, join_singletons, run_leiden
+from .._kernels.leiden import compute_locality_order
 from .._kernels.neighbors import Neighbors
 from .._kernels.visiting import MAX_NODES_IN_CACHE
 from .._runs.runs import Run, group_by_graph, make_unchanged_run
+from ..stages._clustering import Cluster
 from ..stages._graphs import DeepSearch, build_from_search, get_search_depth, search_for_graph
 from .dataset import Dataset
 from .task import Task
@@ -146,16 +147,7 @@ def _induce_and_cluster(
         if previous is None or run.cluster_mask is not previous.cluster_mask:
             keep = run.intersect_cells(clustered)
             graph = prepare_graph(run, Graph(*graph_arrays), keep[cells])
-        recipe, previous = run.recipe, run
-        clusters = run_leiden(
-            graph,
-            recipe.resolution,
-            n_iterations=recipe.n_iterations,
-            seed=recipe.random_state,
-            refined=recipe.algorithm == "leiden",
-            n_starts=recipe.n_starts,
-        )
-        if recipe.group_singletons:
-            clusters = join_singletons(graph, clusters)
-        labels[cells[keep[cells]]] = clusters
+        stage, previous = run.pipeline["cluster"], run
+        assert isinstance(stage, Cluster)
+        labels[cells[keep[cells]]] = stage.partition_graph(graph)
         yield labels[keep]

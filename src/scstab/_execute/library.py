@@ -14,7 +14,7 @@ from .._core.errors import UnsupportedError
 from .._core.recipe import Recipe
 from .._core.scanpy_calls import use_scanpy
 from .._runs.runs import Run, group_by_graph
-from ..stages._graphs import SCANPY_GRAPH_METHODS, build_graph
+from ..stages._graphs import SCANPY_GRAPH_METHODS, build_adjacency
 from .dataset import Dataset
 from .replay import replay_partitions, use_igraph
 from .scanpy_api import matches_scanpy_defaults
@@ -64,8 +64,7 @@ def _build_adjacency(
 ) -> sparse.csr_matrix:
     """Return the graph of ``sc.pp.neighbors``, or the kernels' if it cannot build that kind."""
     if recipe.method not in SCANPY_GRAPH_METHODS:
-        graph = build_graph(coordinates, recipe, batches, n_jobs=1)
-        return graph.to_sparse() + sparse.diags(graph.loops * recipe.self_loops)
+        return build_adjacency(coordinates, recipe, batches)
     with use_scanpy() as sc:
         return sc.pp.neighbors(
             AnnData(coordinates),

@@ -5,7 +5,6 @@ import warnings
 from collections.abc import Callable, Generator, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
-from dataclasses import replace
 from itertools import takewhile
 from typing import Any
 
@@ -16,7 +15,7 @@ from tqdm import TqdmWarning
 from .._core.threads import SERIAL_BLAS
 from .._runs.runs import Run
 from .dataset import Dataset
-from .embedded import create_embedding_tasks
+from .preprocessing import create_preprocessing_tasks
 from .task import Engine, Task
 
 # A notebook without ipywidgets gets a bar of text, and needs no warning about that.
@@ -39,8 +38,8 @@ def execute_runs(
     runs: list[Run], engine: Engine, dataset: Dataset, progress: ProgressBar | None = None
 ) -> dict[Run, np.ndarray]:
     """Return each run's cluster number for every cell, with -1 for the cells not in the run."""
-    tasks = create_embedding_tasks(engine, [run for run in runs if run.embed], dataset)
-    if plain_runs := [run for run in runs if not run.embed]:
+    tasks = create_preprocessing_tasks(engine, [run for run in runs if run.preprocessing], dataset)
+    if plain_runs := [run for run in runs if not run.preprocessing]:
         tasks += engine.create_tasks(plain_runs, dataset)
     partitions = {}
     for executor in dict.fromkeys(task.executor for task in tasks):
@@ -64,7 +63,7 @@ def execute_assigned(
     """Execute each run on its assigned engine, and return as :func:`execute_runs` does."""
     partitions: dict[Run, np.ndarray] = {}
     for engine in dict.fromkeys(assigned.values()):
-        runs = [run for run in assigned if assigned[run] is engine]
+        runs = [run for run in assigned if assigned[run] == engine]
         partitions |= execute_runs(runs, engine, dataset, progress)
     return partitions
 
@@ -123,9 +122,7 @@ def _execute_in_threads(tasks: list[Task], n_threads: int) -> _RunLabels:
 def _execute_on_backend(tasks: list[Task], n_jobs: int, prefer: str) -> _RunLabels:
     parallel = joblib.Parallel(n_jobs, prefer=prefer, batch_size=1, return_as="generator_unordered")
     results = parallel(
-        joblib.delayed(_execute_task)(
-            task_index, task.function, _strip_embed(task.runs), *task.shared
-        )
+        joblib.delayed(_execute_task)(task_index, task.function, task.runs, *task.shared)
         for task_index, task in enumerate(tasks)
     )
     try:
@@ -136,11 +133,6 @@ def _execute_on_backend(tasks: list[Task], n_jobs: int, prefer: str) -> _RunLabe
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", ".*input task iterator", UserWarning)
             results.close()
-
-
-def _strip_embed(runs: list[Run]) -> list[Run]:
-    """Return ``runs`` without ``embed``, a shared argument that would be pickled with each task."""
-    return [replace(run, embed=None) for run in runs]
 
 
 def _execute_task(

@@ -7,7 +7,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from .._core.arrays import load_into_memory
-from .._execute.copies import ignore_duplicate_names
+from .._core.messages import ignore_duplicate_names
 from .._io.slots import has_matrix
 from .columns import read_user_obs
 

@@ -7,13 +7,17 @@ import numpy as np
 from anndata import AnnData
 
 from .._core.arrays import load_into_memory
+from .._core.messages import ignore_duplicate_names
 from .._core.recipe import Recipe
-from .._execute.copies import ignore_duplicate_names
 from .._execute.dataset import Dataset
+from .._inference.stored import StoredData, load_cells
 from .._io.layout import list_managed_slots
 from .._io.schema import REFERENCES_KEY
 from .._io.slots import has_matrix, read_adjacency
+from ..stages import Cells, Function
+from ..stages._pipeline import Pipeline
 from .columns import read_labels, read_user_obs
+from .preprocessing import read_stored_data
 from .representations import read_coordinates
 
 
@@ -26,10 +30,27 @@ def make_dataset(
         clustered_mask,
         read_coordinates=partial(read_coordinates, adata),
         read_adjacency=partial(read_adjacency, adata),
-        read_adata=lambda run: select_user_slots(load_matrix=callable(run.embed)),
+        read_adata=lambda run: select_user_slots(
+            load_matrix=_starts_with_function(run.preprocessing)
+        ),
         n_jobs=n_jobs,
         read_batches=lambda column: read_labels(adata, column, "graph_batch").codes,
+        load_cells=partial(load_pipeline_cells, adata),
     )
+
+
+def load_pipeline_cells(
+    adata: AnnData, pipeline: Pipeline, stored: StoredData | None = None
+) -> Cells:
+    """Return all cells with every user column, since a perturbed stage may read any."""
+    if _starts_with_function(pipeline):
+        return Cells(np.arange(adata.n_obs), read_user_obs(adata))
+    cells = load_cells(stored or read_stored_data(adata), pipeline)
+    return cells.replace(obs=read_user_obs(adata))
+
+
+def _starts_with_function(pipeline: Pipeline) -> bool:
+    return isinstance(next(iter(pipeline.values()), None), Function)
 
 
 def _select_user_slots(adata: AnnData, *, load_matrix: bool) -> AnnData:

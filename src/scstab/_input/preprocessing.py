@@ -1,6 +1,5 @@
 """Read what an AnnData stores about its preprocessing."""
 
-from collections.abc import Iterable
 from functools import cache, partial
 from typing import Any
 
@@ -10,21 +9,14 @@ from anndata import AnnData
 from scipy import sparse
 
 from .._core.arrays import load_dense, load_into_memory
-from .._core.labels import encode_labels
-from .._core.messages import format_count
 from .._core.threads import split_range
 from .._inference import stored
-from .._io.slots import get_recorded_params, has_matrix, read_column, read_setting
-from .._preprocessing.gene_selection import BatchColumn
-from .._preprocessing.inputs import PCARecord, PreprocessingInputs, StoredMatrix, ValueKind
-from .columns import list_label_columns, read_labels, read_user_obs
-from .counts import SAMPLED_CELL_COUNT, are_counts, format_source_name, list_expression_sources
+from .._io.slots import get_recorded_params, has_matrix, read_setting
+from .columns import read_user_obs
+from .counts import SAMPLED_CELL_COUNT, are_counts
 from .representations import get_representation, list_obsm_representations
 
-_MAX_LOG_VALUE = 30
-"""Larger values are not logarithms of expression."""
 _ENTRIES_PER_BLOCK = 4_000_000
-_MIN_MEAN_BATCH_SIZE = 10
 
 
 def read_stored_data(
@@ -108,114 +100,13 @@ def _read_matrices(adata: AnnData, var_names: pd.Index) -> dict[str, stored.Stor
     return matrices
 
 
-def read_preprocessing_inputs(
-    adata: AnnData, subset: AnnData | None = None, rows: np.ndarray | None = None
-) -> PreprocessingInputs:
-    """Return the inputs of the inference, for ``adata`` or for a ``subset`` of its cells.
-
-    ``subset`` has the cells ``rows``. It supplies the coordinates, the loadings and scanpy's
-    records, while the matrices and the batch columns are always those of ``adata``.
-    """
-    records = adata if subset is None else subset
-    rows = np.arange(adata.n_obs) if rows is None else rows
-    var = load_into_memory(records.var)
-    batch_counts, is_variable = var.get("highly_variable_nbatches"), var.get("highly_variable")
-    names = list_obsm_representations(records)
-    return PreprocessingInputs(
-        cell_count=adata.n_obs,
-        rows=rows,
-        widths={name: get_representation(records, name).shape[1] for name in names},
-        read_coordinates=partial(_read_finite_coordinates, records),
-        read_pca_record=partial(_read_pca_record, records, var),
-        matrices=_list_matrices(adata, records.var_names),
-        log_base=read_setting(records.uns.get("log1p", {}), "base") or np.e,
-        hvg_flavor=read_setting(records.uns.get("hvg", {}), "flavor"),
-        has_only_variable_genes=is_variable is not None and bool(is_variable.isin([True]).all()),
-        hvg_batch_count=0 if batch_counts is None else int(batch_counts.fillna(0).max()),
-        read_batch_columns=cache(partial(_list_batch_columns, adata, rows)),
-    )
-
-
 def _read_finite_coordinates(adata: AnnData, key: str) -> np.ndarray:
     """Return an entry of ``.obsm``. Missing values are 0, since unused entries may have them."""
     return np.nan_to_num(load_dense(adata.obsm[key]).astype(np.float32), posinf=0, neginf=0)
 
 
-def read_stated_batches(adata: AnnData, names: Iterable[str]) -> tuple[BatchColumn, ...]:
-    """Return the columns that ``batch=`` names, or raise if Harmony cannot use one."""
-    columns = []
-    for name in names:
-        codes = read_labels(adata, name, "batch").codes
-        if missing_count := int((codes < 0).sum()):
-            raise ValueError(
-                f"batch={name!r} is missing for {format_count(missing_count, 'cell')}. Harmony "
-                "needs a batch for every cell."
-            )
-        columns.append(BatchColumn(name, codes))
-    return tuple(columns)
-
-
-def _list_batch_columns(adata: AnnData, rows: np.ndarray) -> list[BatchColumn]:
-    """Return the label columns that divide all of ``rows`` into groups, without duplicates."""
-    columns: dict[bytes, BatchColumn] = {}
-    for name in list_label_columns(adata):
-        codes = encode_labels(read_column(adata, name)).codes
-        partition, batches = pd.factorize(codes[rows])
-        if batches.min() >= 0 and 2 <= len(batches) <= len(rows) / _MIN_MEAN_BATCH_SIZE:
-            columns.setdefault(partition.tobytes(), BatchColumn(name, codes))
-    return list(columns.values())
-
-
-def _read_pca_record(adata: AnnData, var: pd.DataFrame, key: str) -> PCARecord:
-    is_default_key = key == "X_pca" and key not in adata.uns
-    params = get_recorded_params(adata, "pca" if is_default_key else key)
-    zero_center = read_setting(params, "zero_center")
-    loadings = adata.varm.get("PCs" if is_default_key else key)
-    if loadings is not None and loadings.shape[1:] == adata.obsm[key].shape[1:]:
-        loadings = np.nan_to_num(load_dense(loadings).astype(float))
-        return PCARecord([loadings.any(axis=1)], loadings, zero_center)
-    mask = read_setting(params, "mask_var")
-    if not isinstance(mask, np.ndarray):
-        mask = var.get(mask if isinstance(mask, str) else "highly_variable")
-    masks = [np.ones(len(var), bool)]
-    if mask is not None and len(mask) == len(var):
-        selected = pd.Series(mask).isin([True]).to_numpy()
-        if selected.any() and not selected.all():
-            masks.insert(0, selected)
-    return PCARecord(masks, None, zero_center)
-
-
-def _list_matrices(adata: AnnData, var_names: pd.Index) -> list[StoredMatrix]:
-    matrices = []
-    for name, values in list_expression_sources(adata).items():
-        sample = load_into_memory(values[:SAMPLED_CELL_COUNT])
-        if sample.dtype.kind not in "fiu" or not np.isfinite(entries := _get_entries(sample)).all():
-            continue
-        is_raw = name == format_source_name(None, use_raw=True)
-        gene_names = adata.raw.var_names if is_raw and adata.raw is not None else adata.var_names
-        matrices.append(
-            StoredMatrix(
-                name,
-                _classify_values(entries),
-                values.shape[1],
-                _locate_genes(var_names, gene_names),
-                sparse.issparse(sample),
-                partial(read_sparse_matrix, values),
-                partial(_read_dense_columns, values),
-            )
-        )
-    return matrices
-
-
 def _get_entries(matrix: Any) -> np.ndarray:
     return matrix.data if sparse.issparse(matrix) else np.asarray(matrix)
-
-
-def _classify_values(entries: np.ndarray) -> ValueKind:
-    if are_counts(entries):
-        return ValueKind.COUNTS
-    is_logarithmic = entries.min() >= 0 and entries.max() <= _MAX_LOG_VALUE
-    return ValueKind.LOGARITHMIC if is_logarithmic else ValueKind.OTHER
 
 
 def _locate_genes(names: pd.Index, matrix_names: pd.Index) -> np.ndarray:
@@ -243,15 +134,6 @@ def read_sparse_matrix(values: Any) -> sparse.csr_matrix:
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
     return matrix
-
-
-def _read_dense_columns(values: Any, gene_mask: np.ndarray) -> np.ndarray:
-    if isinstance(values, np.ndarray) and values.dtype == np.float32 and gene_mask.all():
-        return np.asarray(values)
-    columns = np.empty((values.shape[0], gene_mask.sum()), np.float32)
-    for start, stop in _split_rows(values):
-        columns[start:stop] = _read_dense_block(values, start, stop)[:, gene_mask]
-    return columns
 
 
 def _split_rows(values: Any) -> list[tuple[int, int]]:

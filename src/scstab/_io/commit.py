@@ -10,8 +10,8 @@ import pandas as pd
 from anndata import AnnData
 
 from .._core.arrays import load_into_memory
-from .._core.messages import emit_warning, quote_names
-from .._execute.copies import copy_adata, ignore_duplicate_names
+from .._core.messages import emit_warning, ignore_duplicate_names, quote_names
+from .._execute.copies import copy_adata
 from .fingerprints import Fingerprints
 from .layout import SlotNames, get_result_types, list_result_slots
 from .ownership import (

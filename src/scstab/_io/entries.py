@@ -84,12 +84,11 @@ def find_result_key(
     ``None`` and names select among the first of ``result_types`` that has a match.
     """
     check_anndata(adata)
-    keys_by_type = [list_result_keys(adata, result_type) for result_type in result_types]
-    all_keys = [stored_key for keys in keys_by_type for stored_key in keys]
+    all_keys = [stored for kind in result_types for stored in list_result_keys(adata, kind)]
     if key in all_keys:
         return str(key)
-    for keys in keys_by_type:
-        matching = keys if key is None else _match_subject(adata, keys, key)
+    for result_type in result_types:
+        matching = list_matching_keys(adata, key, result_type)
         if key is not None and format_default_key(key) in matching:
             return format_default_key(key)
         if len(matching) == 1:
@@ -104,6 +103,14 @@ def find_result_key(
         )
     tools = " or ".join(f"scstab.tl.{_TOOLS[result_type]}" for result_type in result_types)
     raise ValueError(f"This AnnData has no {' or '.join(result_types)} result. Run {tools} first.")
+
+
+def list_matching_keys(adata: AnnData, key: str | None, result_type: ResultType) -> list[str]:
+    """Return the results of ``result_type`` that ``key`` may stand for."""
+    keys = list_result_keys(adata, result_type)
+    if key is None or key in keys:
+        return keys if key is None else [key]
+    return _match_subject(adata, keys, key)
 
 
 def _match_subject(adata: AnnData, keys: list[str], name: str) -> list[str]:

@@ -7,11 +7,23 @@ import numpy as np
 from anndata import AnnData
 from scipy import sparse
 
-from .._core.arrays import compute_digest, load_dense
+from .._core.arrays import compute_digest, load_dense, load_into_memory
 from .._core.staleness import Staleness
-from .slots import find_representation, read_adjacency, read_codes, read_column, read_setting
+from .._runs.reference import Preprocessing
+from ..stages import Input
+from .layout import list_managed_slots
+from .slots import (
+    find_representation,
+    has_matrix,
+    read_adjacency,
+    read_codes,
+    read_column,
+    read_setting,
+)
 
 type Fingerprints = Mapping[str, Any]
+
+_SAMPLED_CELL_COUNT = 32
 
 
 def compute_fingerprints(
@@ -77,6 +89,43 @@ def check_staleness(
         representations=list_changed("representations"),
         runs=runs_changed,
     )
+
+
+def digest_preprocessing_inputs(adata: AnnData, preprocessing: Preprocessing) -> str:
+    """Return a digest that changes when the stages must be inferred or checked again.
+
+    Each matrix contributes a sample of its cells. While a stage is held fixed, so do the names of
+    the columns and representations, since a new one may allow its inference.
+    """
+    rows = np.unique(np.linspace(0, adata.n_obs - 1, _SAMPLED_CELL_COUNT).astype(int))
+    matrices: dict[str, Any] = {
+        f"layer {name}": adata.layers[name] for name in adata.layers if name
+    }
+    matrices |= {"X": adata.X} if has_matrix(adata) else {}
+    matrices |= {} if adata.raw is None else {"raw": adata.raw.X}
+    parts: list[Any] = []
+    for name, matrix in sorted(matrices.items()):
+        sample = load_into_memory(matrix[rows, :])
+        if sample.dtype.kind in "fiu":
+            parts += [name, np.asarray(load_dense(sample), np.float32)]
+    var = load_into_memory(adata.var)
+    parts += [
+        "\n".join(map(str, var.index)),
+        var.select_dtypes(bool).to_numpy(bool, na_value=False),
+    ]
+    loadings = (load_dense(adata.varm[key]) for key in sorted(adata.varm))
+    parts += [values.astype(np.float32) for values in loadings if values.dtype.kind == "f"]
+    for name in preprocessing.stages.list_columns():
+        if name in adata.obs.columns and (values := read_column(adata, name)).dtype.kind == "f":
+            parts.append(values.to_numpy(np.float64, na_value=np.nan))
+        parts.append(_digest_labels(adata, name))
+    if isinstance(source := preprocessing.stages.get("input"), Input) and source.obsm_key:
+        parts.append(_digest_representation(adata, source.obsm_key))
+    if preprocessing.fixed_reason:
+        managed = list_managed_slots(adata)
+        for slot, names in (("obs", adata.obs.columns), ("obsm", adata.obsm)):
+            parts.append(str(sorted(map(str, set(names) - managed[slot]))))
+    return compute_digest(*parts)
 
 
 def _digest_labels(adata: AnnData, name: str) -> str:

@@ -2,6 +2,8 @@
 
 Version 1 kept one fingerprint of labels, graph and coordinates together, no column snapshots and
 no seed control of its own. Version 2 used other names, and did not tell merged from shifted.
+Version 3 stored the preprocessing only as rows of the recipe, and named what a run reran only
+in the name of its control.
 """
 
 from collections.abc import Mapping
@@ -14,8 +16,17 @@ from anndata import AnnData
 from .._analysis.outcomes import classify_outcomes
 from .._core.arrays import compute_digest, load_dense, load_into_memory
 from .._core.labels import Labels, encode_labels
-from .._core.states import CONTROL, EXTERNAL_ENGINE, ResultType, is_control
+from .._core.states import (
+    CONTROL,
+    EXTERNAL_ENGINE,
+    Coordinates,
+    PerturbationKind,
+    ResultType,
+    is_control,
+)
 from ..metrics._contingency import ContingencyTable
+from ..stages._pipeline import Pipeline
+from ..stages._serialization import UnavailableStage, encode_pipeline
 from .fingerprints import compute_fingerprints
 from .layout import get_result_types
 from .schema import (
@@ -38,6 +49,15 @@ from .slots import (
 
 type _Record = dict[str, Any]
 
+_V3_STAGES = {
+    "normalize": ("normalisation", "target_sum"),
+    "transform": ("the logarithm", "log_base"),
+    "select_genes": ("gene selection", "hvg_flavor", "hvg_cutoffs", "hvg_batch"),
+    "scale": ("scaling", "scale_zero_center", "max_value"),
+    "pca": ("PCA", "n_genes", "n_comps", "pca_zero_center"),
+    "harmony": ("Harmony", "harmony_input", "harmony_flavor", "batch"),
+}
+"""Each stage's title, and its rows of the recipe."""
 _V2_SWEEP_COLUMNS = {
     "n_gaps": "n_separated",
     "holds": "high_mean_jaccard",
@@ -71,6 +91,8 @@ def migrate_entry(adata: AnnData, key: str, entry: _Record) -> _Record:
             entry = _migrate_v2_stability(adata, key, entry)
         elif result_type == ResultType.SWEEP:
             entry = _migrate_v2_sweep(entry)
+    if version <= 3 and result_type == ResultType.STABILITY:
+        entry = _migrate_v3_stability(adata, entry)
     # A later call may carry the markers into an entry of the current version unchanged.
     if "broke" in entry.get("markers", {}):
         entry = entry | {"markers": _migrate_v2_markers(entry["markers"])}
@@ -80,7 +102,7 @@ def migrate_entry(adata: AnnData, key: str, entry: _Record) -> _Record:
 def migrate_reference(adata: AnnData, name: str, record: _Record) -> _Record:
     """Migrate an entry of ``uns["scstab_references"]``, which has no version number."""
     if "fingerprints" in record:
-        return _rename_v2_keys(record)
+        return _add_v3_pipeline(adata, _rename_v2_keys(record))
     codes, restriction = read_codes(adata, name), record.get("restrict_to")
     if restriction and codes is not None and restriction["key"] in adata.obs.columns:
         parents = encode_labels(read_column(adata, restriction["key"]))
@@ -88,6 +110,46 @@ def migrate_reference(adata: AnnData, name: str, record: _Record) -> _Record:
         codes = labels.restrict(parents.isin(restriction["categories"])).codes
     fingerprints = _convert_v1_fingerprint(adata, name, codes, record, adata.n_obs)
     return _rename_v2_keys(record | {"fingerprints": fingerprints})
+
+
+def _migrate_v3_stability(adata: AnnData, entry: _Record) -> _Record:
+    params, runs, perturbations = entry["params"], entry["runs"], {}
+    for name, info in params["perturbations"].items():
+        rows = runs[runs["perturbation"] == name]
+        # The name of an engine function is part of the control's, and may resemble any other part.
+        controls = [
+            control.replace(f"_{engine.replace(' ', '_')}", "", 1)
+            for control, engine in zip(rows["control"], rows["engine"], strict=True)
+        ]
+        coordinates = Coordinates.STORED
+        if any(control.startswith(("control_embed_", "control_counts_")) for control in controls):
+            coordinates = Coordinates.FUNCTION
+        is_refitted = any(control.startswith("control_refit") for control in controls)
+        if is_refitted or info["kind"] == PerturbationKind.INTEGRATION_SEED:
+            coordinates = Coordinates.RERUN
+        perturbations[name] = {**info, "coordinates": coordinates}
+    return entry | {"params": _add_v3_pipeline(adata, params) | {"perturbations": perturbations}}
+
+
+def _add_v3_pipeline(adata: AnnData, record: _Record) -> _Record:
+    """Describe each stage by its rows. No replay confirmed them, so a new run infers them again."""
+    if "pipeline" in record:
+        return record
+    values, sources, stages = record.get("recipe", {}), record.get("recipe_source", {}), {}
+    for name, (title, *row_names) in _V3_STAGES.items():
+        rows = [
+            (row, read_setting(values, row), sources[row]) for row in row_names if row in values
+        ]
+        if not rows:
+            continue
+        settings = ", ".join(f"{row}={value!r}" for row, value, _ in rows)
+        columns = [str(value) for row, value, _ in rows if row in ("hvg_batch", "batch")]
+        if name == "harmony" and columns[0] not in adata.obs.columns:
+            columns = columns[0].split(", ")
+        code, phrase = f"<{title} of scstab 0.3: {settings}>", f"{title} ({settings})"
+        stages[name] = UnavailableStage(code, phrase, title, tuple(columns), tuple(rows))
+    steps = {key: _add_v3_pipeline(adata, step) for key, step in record.get("steps", {}).items()}
+    return record | {"pipeline": encode_pipeline(Pipeline(**stages)), "steps": steps}
 
 
 def _rename_keys(record: Mapping[str, Any], **new_names: str) -> _Record:

@@ -10,12 +10,15 @@ from anndata import AnnData
 
 from .._core.arrays import compute_digest, load_into_memory
 from .._core.labels import Labels, encode_labels
-from .._core.recipe import Parameter, Recipe
+from .._core.recipe import Parameter
 from .._core.states import Source
-from .._runs.reference import Reference, Step
+from .._runs.reference import Preprocessing, Reference, Step
+from ..stages._clustering import CLUSTERING_PARAMETERS
+from ..stages._serialization import UnavailableStage, decode_pipeline, encode_pipeline
 from .fingerprints import Fingerprints, check_staleness, compute_fingerprints
 from .migrations import migrate_reference
 from .schema import (
+    PREPROCESSING_FIELDS,
     REFERENCE_FIELDS,
     REFERENCES_KEY,
     STEP_FIELDS,
@@ -28,9 +31,12 @@ from .slots import find_representation, get_recorded_params, read_column, read_s
 
 def encode_reference(reference: Reference) -> dict[str, Any]:
     record = encode_fields(reference, REFERENCE_FIELDS)
-    if parameters := reference.parameters:
-        record["recipe"] = {name: parameter.value for name, parameter in parameters.items()}
-        record["recipe_source"] = {name: parameter.source for name, parameter in parameters.items()}
+    record |= encode_fields(reference.preprocessing, PREPROCESSING_FIELDS)
+    if reference.parameters:
+        rows = {escape_key(name): row for name, row in reference.list_recipe_rows().items()}
+        record["recipe"] = {name: row.value for name, row in rows.items()}
+        record["recipe_source"] = {name: row.source for name, row in rows.items()}
+        record["pipeline"] = encode_pipeline(reference.root.pipeline)
     if reference.restrict_to is not None:
         column, categories = reference.restrict_to
         record["restrict_to"] = {"key": column, "categories": categories}
@@ -49,12 +55,19 @@ def decode_reference(name: str, labels: Labels, record: Mapping[str, Any]) -> Re
     parameters = {
         parameter: Parameter(read_setting(values, parameter), Source(source))
         for parameter, source in record.get("recipe_source", {}).items()
-        if parameter in values
+        if parameter in values and parameter in CLUSTERING_PARAMETERS
     }
     restrict_to = None
     if restriction := record.get("restrict_to"):
         restrict_to = restriction["key"], list(map(str, restriction["categories"]))
-    fields = decode_fields({key: read_setting(record, key) for key in record}, REFERENCE_FIELDS)
+    settings = {key: read_setting(record, key) for key in record}
+    fields = decode_fields(settings, REFERENCE_FIELDS)
+    pipeline = decode_pipeline(settings.get("pipeline", "{}"))
+    fields["preprocessing"] = Preprocessing(
+        pipeline.preprocessing, **decode_fields(settings, PREPROCESSING_FIELDS)
+    )
+    if any(isinstance(stage, UnavailableStage) for stage in pipeline.clustering.values()):
+        fields["custom_clustering"] = pipeline.clustering
     step_records = record.get("steps", {})
     steps = tuple(_decode_step(step_records[key], labels) for key in sorted(step_records, key=int))
     return Reference(name, labels, parameters, restrict_to=restrict_to, steps=steps, **fields)
@@ -97,10 +110,10 @@ def fingerprint_inputs(
     adata: AnnData, reference: Reference, *representations: str
 ) -> dict[str, Any]:
     """Return the fingerprints of all that the recipe reads, and of other ``representations``."""
-    recipes = reference.list_stored_recipes()
+    recipes = [stored.recipe for stored in reference.list_stored_references()]
     return compute_fingerprints(
         adata,
-        labels=[column for recipe in recipes for column in recipe.batch_columns],
+        labels=reference.list_columns(),
         graphs=[recipe.obsp for recipe in recipes],
         representations=[*(recipe.use_rep for recipe in recipes), *representations],
     )
@@ -159,20 +172,18 @@ def load_current_reference(adata: AnnData, name: str, labels: Labels) -> Referen
     if saved is None or record is None:
         return None
     staleness = check_staleness(adata, record["fingerprints"])
-    is_stale = any(
-        staleness.affects(recipe) or _is_input_missing(adata, recipe)
-        for recipe in saved.list_stored_recipes()
-    )
+    is_stale = saved.is_affected_by(staleness) or _is_input_missing(adata, saved)
     clustering_record = _format_clustering_record(adata, name)
     is_reclustered = record.get("recorded", clustering_record) != clustering_record
     return None if is_stale or is_reclustered else saved
 
 
-def _is_input_missing(adata: AnnData, recipe: Recipe) -> bool:
-    return bool(
+def _is_input_missing(adata: AnnData, reference: Reference) -> bool:
+    recipes = [stored.recipe for stored in reference.list_stored_references()]
+    return not set(reference.list_columns()) <= set(adata.obs.columns) or any(
         (recipe.obsp and recipe.obsp not in adata.obsp)
         or (recipe.use_rep and find_representation(adata, recipe.use_rep) is None)
-        or not set(recipe.batch_columns) <= set(adata.obs.columns)
+        for recipe in recipes
     )
 
 

@@ -19,7 +19,12 @@ REFERENCE_FIELDS: FieldMap = {
     "labelled_only": "labelled_only",
     "explicit": "is_stated",
     "replay_tried": "replay_tried",
-    "fixed_preprocessing": "fixed_preprocessing_reason",
+}
+PREPROCESSING_FIELDS: FieldMap = {
+    "fixed_preprocessing": "fixed_reason",
+    "preprocessing_fingerprint": "fingerprint",
+    "stated_preprocessing": "is_stated",
+    "preprocessing_failure": "failure",
 }
 STEP_FIELDS: FieldMap = {
     "n_cells": "cell_count",
@@ -31,6 +36,7 @@ PERTURBATION_FIELDS: FieldMap = {
     "kind": "kind",
     "changed": "changed",
     "held_fixed": "held_fixed",
+    "coordinates": "coordinates",
     "reproduced": "reproduced",
 }
 RUN_SET_KEYS = ("runs", "perturbation", "perturbations", "controls")
@@ -52,7 +58,7 @@ ANY_NAME = "*"
 
 type KeyTree = Mapping[str, KeyTree]
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 REFERENCES_KEY = "scstab_references"
 SLOTS = ("obs", "obsm", "uns")
 REFERENCE_PARTITION = "reference"
@@ -81,9 +87,9 @@ _FINGERPRINTS = _declare(
     representations=_DIGEST_LIST,
 )
 _REFERENCE = _declare(
-    *REFERENCE_FIELDS,
-    recipe=_declare(*RECIPE_KEYS),
-    recipe_source=_declare(*RECIPE_KEYS),
+    *("pipeline", *REFERENCE_FIELDS, *PREPROCESSING_FIELDS),
+    recipe=_declare(ANY_NAME),
+    recipe_source=_declare(ANY_NAME),
     restrict_to=_declare("key", "categories", "codes"),
 )
 _STEP = _declare("name", *STEP_FIELDS, **_REFERENCE)

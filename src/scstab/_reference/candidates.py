@@ -12,7 +12,7 @@ import numpy as np
 
 from .._core.recipe import Parameter, Parameters, Recipe, build_recipe
 from .._core.states import Source
-from .._perturbations.seed import list_seed_variants
+from .._runs.runs import list_seed_variants
 from ..metrics._contingency import ContingencyTable
 from .context import InferenceContext
 from .inputs import StoredGraph

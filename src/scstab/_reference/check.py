@@ -37,16 +37,17 @@ def assess_reruns(labels: Labels, reruns: list[np.ndarray]) -> Fit:
     return summarize_fit(first, Reproduction.APPROXIMATELY if is_accepted else Reproduction.NO)
 
 
-def compute_coordinate_error(coordinates: np.ndarray, dataset: Dataset) -> float:
-    """Return the relative error of the distances among ``coordinates``, against the reference's."""
+def compute_distance_error(coordinates: np.ndarray, expected_coordinates: np.ndarray) -> float:
+    """Return the relative error of the distances among a sample of the rows of ``coordinates``."""
     sample = slice(None, None, max(1, len(coordinates) // _SAMPLED_CELL_COUNT))
-    expected = pdist(dataset.compute_coordinates(make_unchanged_run(dataset.recipe))[sample])
+    expected = pdist(expected_coordinates[sample])
     return float(np.abs(pdist(coordinates[sample]) - expected).sum() / (expected.sum() or 1))
 
 
 def assess_coordinates(labels: Labels, coordinates: np.ndarray, dataset: Dataset) -> Fit | None:
     """Test ``labels`` on ``coordinates``. Return ``None`` if those equal the reference's."""
-    if compute_coordinate_error(coordinates, dataset) < THRESHOLDS.coordinate_tolerance:
+    stored = dataset.compute_coordinates(make_unchanged_run(dataset.recipe))
+    if compute_distance_error(coordinates, stored) < THRESHOLDS.coordinate_tolerance:
         return None
     dataset = dataset.with_coordinates(coordinates)
     statistics = RerunStatistics(LabelledGraph(labels, dataset.recipe, dataset), dataset.recipe)

@@ -1,20 +1,30 @@
-"""Check a user's ``engine`` or ``embed`` function on the runs of its seed control."""
+"""Check stages that no replay can confirm, on the runs of their control."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-from .._core.messages import emit_warning
-from .._core.names import get_function_name
+from .._core.messages import emit_warning, format_count, quote_names
 from .._core.states import Reproduction
+from .._execute.controls import SLOW_ENGINE_SEED_COUNT, ExecutionPath
 from .._execute.dataset import Dataset
-from .._execute.embedded import embed_runs
+from .._execute.engines import FAST_ENGINE
+from .._execute.preprocessing import compute_run_coordinates
 from .._execute.runner import ProgressBar, execute_runs
 from .._execute.task import Engine
 from .._runs.reference import Reference
-from .._runs.runs import Run
-from .check import Fit, assess_coordinates, assess_reruns
+from .._runs.runs import Run, list_functions
+from ..metrics._contingency import ContingencyTable
+from ..stages._clustering import build_clustering
+from ..stages._pipeline import Pipeline
+from .check import Fit, assess_coordinates, assess_reruns, compute_distance_error
 from .messages import format_fit_warning, make_function_error
+
+_MIN_JACCARD, _MIN_CONTROL_RATE = 0.75, 0.8
+_SEED_ERROR_FACTOR = 1.25
+"""Coordinates within this multiple of the error between two seeds differ by their seed alone."""
+_MIN_EXCESS_SHARE = 0.02
+"""The share of the cells by which the lost clusters must exceed what one seed loses to the rest."""
 
 
 class FunctionCheck(NamedTuple):
@@ -36,14 +46,10 @@ def check_user_functions(
 
     ``warned_of`` is a ``Reproduction`` that was already reported, and needs no second warning.
     """
-    embed, run_dataset, arguments = runs[0].embed, dataset, []
-    if embed is not None:
-        arguments.append(
-            f"embed={get_function_name(embed)}" if callable(embed) else "the rerun pipeline"
-        )
-        adata = dataset.read_adata(runs[0])
-        runs, run_dataset = embed_runs(runs, adata, dataset.clustered_mask, dataset.n_jobs)
-    partitions = list(execute_runs(runs, engine, run_dataset, progress).values())
+    partitions, arguments = list(execute_runs(runs, engine, dataset, progress).values()), []
+    if preprocessing := runs[0].preprocessing:
+        names = [f"embed={stage.function_name}" for stage in list_functions(preprocessing)]
+        arguments += names or ["the rerun pipeline"]
     fit: Fit | None
     if engine.is_user_function:
         arguments.append(f"engine={engine.name}")
@@ -51,12 +57,57 @@ def check_user_functions(
         if fit.reproduced == Reproduction.NO and not reference.is_stated:
             raise make_function_error(reference, " and ".join(arguments), fit)
     else:
-        fit = assess_coordinates(
-            reference.labels, run_dataset.compute_coordinates(runs[0]), dataset
-        )
+        coordinates = np.ascontiguousarray(compute_run_coordinates(runs[0], dataset))
+        fit = assess_coordinates(reference.labels, coordinates, dataset)
         expected = Reproduction.APPROXIMATELY
     if fit is not None and fit.reproduced not in (expected, warned_of):
         emit_warning(
             format_fit_warning(reference.name, reference.labels, " and ".join(arguments), fit)
         )
     return FunctionCheck(partitions, fit)
+
+
+def find_refit_failure(reference: Reference, preprocessing: Pipeline, dataset: Dataset) -> str:
+    """Return how ``preprocessing`` fails to reproduce the clusters on all cells, if it does.
+
+    It fails if no seed of it recovers clusters that the seeds on the stored coordinates do, and
+    those hold more cells than any of its own partitions loses to its other seeds.
+    """
+    root = reference.root
+    clustering = build_clustering(root.parameters)
+    paths = (
+        ExecutionPath(FAST_ENGINE, preprocessing | clustering, rebuild=True),
+        ExecutionPath(FAST_ENGINE, clustering, rebuild=not root.rebuilds_stored_graph),
+    )
+    refit_runs, stored_runs = (path.list_control_runs()[:SLOW_ENGINE_SEED_COUNT] for path in paths)
+    first, second, stored = (
+        compute_run_coordinates(run, dataset) for run in (*refit_runs[:2], stored_runs[0])
+    )
+    seed_error = compute_distance_error(first, second)
+    if compute_distance_error(first, stored) <= _SEED_ERROR_FACTOR * seed_error:
+        return ""
+    partitions = execute_runs([*refit_runs, *stored_runs], FAST_ENGINE, dataset)
+    refits, controls = ([partitions[run] for run in runs] for runs in (refit_runs, stored_runs))
+    codes = root.labels.codes
+    is_lost = (_compute_recovery(codes, refits) == 0) & (
+        _compute_recovery(codes, controls) >= _MIN_CONTROL_RATE
+    )
+    seed_shares = [
+        (_compute_recovery(own, [other for other in refits if other is not own]) == 0)[
+            own[own >= 0]
+        ].mean()
+        for own in refits
+    ]
+    if is_lost[codes[codes >= 0]].mean() <= max(seed_shares) + _MIN_EXCESS_SHARE:
+        return ""
+    names = [name for name in root.labels.order if is_lost[root.labels.names.index(name)]]
+    return (
+        f"on all cells, it loses {format_count(len(names), 'cluster')} of {root.name!r} "
+        f"({quote_names(names, 3)}) that other seeds recover on the stored coordinates"
+    )
+
+
+def _compute_recovery(codes: np.ndarray, partitions: list[np.ndarray]) -> np.ndarray:
+    """Return the share of ``partitions`` that recover each cluster of ``codes``."""
+    jaccard = np.array([ContingencyTable(codes, other).best_jaccard() for other in partitions])
+    return (jaccard >= _MIN_JACCARD).mean(axis=0)

@@ -16,8 +16,7 @@ from .._execute.engines import FAST_ENGINE
 from .._execute.fast import get_full_graph, prepare_graph
 from .._execute.runner import execute_runs
 from .._kernels.misfit import ClusterConnections, Misfit
-from .._perturbations.seed import list_seed_variants
-from .._runs.runs import make_unchanged_run
+from .._runs.runs import list_seed_variants, make_unchanged_run
 from ..metrics._contingency import ContingencyTable
 from .thresholds import THRESHOLDS
 

@@ -1,7 +1,8 @@
 """A reference with its checked recipe."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,15 +11,25 @@ from .._core.arrays import compute_digest
 from .._core.errors import UnsupportedError
 from .._core.labels import Labels
 from .._core.recipe import Parameters, Recipe, Restriction, build_recipe
+from .._core.staleness import Staleness
 from .._core.states import Reproduction
+from ..stages._clustering import Naming, Subcluster, build_clustering
+from ..stages._function import Function
+from ..stages._pipeline import Pipeline
+from ..stages._serialization import UnavailableStage
 
 
-class PreprocessingRecord(NamedTuple):
-    """The outcome of inferring the steps before the neighbour search."""
+class Preprocessing(NamedTuple):
+    """The stages before the neighbour search, as far as they can be rerun."""
 
-    parameters: Parameters
+    stages: Pipeline = Pipeline()
     fixed_reason: str = ""
-    """Why the earliest steps, or all, cannot be rerun. It completes "because ..."."""
+    """Why the earliest stages, the genes or all stages are fixed. It completes "because ..."."""
+    fingerprint: str = ""
+    """The digest of the values that the stages were checked on. It is empty before any check."""
+    is_stated: bool = False
+    failure: str = ""
+    """Why stated stages do not reproduce the labels, if they do not."""
 
 
 class Step(NamedTuple):
@@ -41,6 +52,7 @@ class Reference:
     name: str
     labels: Labels
     parameters: Parameters
+    """Those of the graph and the clusterer."""
     reproduced: Reproduction
     ari: float = 1.0
     """The ARI between the labels and a rerun."""
@@ -55,8 +67,9 @@ class Reference:
     """Whether the user called ``set_reference``, and so accepts any outcome."""
     replay_tried: bool = True
     """Whether an exact replay has been tried, or is known to be impossible."""
-    fixed_preprocessing_reason: str = ""
-    """Why the preprocessing, or its earliest steps, cannot be rerun."""
+    preprocessing: Preprocessing = field(default_factory=Preprocessing)
+    custom_clustering: Pipeline = field(default_factory=Pipeline)
+    """The stages from ``neighbors`` on, if any is a user's function."""
     steps: tuple[Step, ...] = ()
     """Parent first. If there are any, ``parameters`` are those of the first."""
 
@@ -74,14 +87,64 @@ class Reference:
         """Return the reference of each step, or only this one if it has no steps."""
         return [self.root, *(step.reference for step in self.steps[1:])]
 
-    def list_stored_recipes(self) -> list[Recipe]:
-        """Return the recipes whose graph and coordinates are in the scored object."""
-        later_steps = (step for step in self.steps[1:] if not step.is_separate)
-        return [self.recipe, *(step.reference.recipe for step in later_steps)]
+    def drop_pipeline(self) -> Reference:
+        """Return only the labels and their steps, as partitions made elsewhere are scored."""
+        return replace(
+            self,
+            parameters={},
+            reproduced=Reproduction.NOT_CHECKED,
+            preprocessing=Preprocessing(),
+            custom_clustering=Pipeline(),
+        )
 
-    @property
+    def list_stored_references(self) -> list[Reference]:
+        """Return the clusterings whose graph and coordinates are in the scored object."""
+        return [self, *(step.reference for step in self.steps[1:] if not step.is_separate)]
+
+    def list_columns(self) -> list[str]:
+        """Return the ``.obs`` columns that any stage reads."""
+        return self.pipeline.list_columns()
+
+    def list_batch_columns(self) -> list[str]:
+        """Return the columns by which the genes, the coordinates or the graph were balanced."""
+        stages = (
+            self.pipeline.get(name) for name in ("select_genes", "combat", "harmony", "neighbors")
+        )
+        return list(
+            dict.fromkeys(name for stage in stages if stage for name in stage.list_columns())
+        )
+
+    def is_affected_by(self, staleness: Staleness) -> bool:
+        """Return whether any input of the pipeline has changed."""
+        return any(
+            staleness.affects(reference.recipe.use_rep, self.list_columns())
+            for reference in self.list_stored_references()
+        )
+
+    def list_recipe_rows(self) -> Parameters:
+        """Return the known parameters of the first step, in the order of its stages."""
+        ordered = {name: self.parameters[name] for name in Recipe() if name in self.parameters}
+        return self.preprocessing.stages.list_recipe_rows() | ordered
+
+    @cached_property
     def recipe(self) -> Recipe:
-        return build_recipe(self.parameters)
+        return build_recipe(self.list_recipe_rows())
+
+    @cached_property
+    def pipeline(self) -> Pipeline:
+        """All stages, from stored values to the labels."""
+        clustering = build_clustering(self.parameters)
+        stages = {**self.preprocessing.stages, **self.custom_clustering}
+        for name, stage in clustering.items():
+            if isinstance(custom := stages.get(name, stage), Function):
+                stages[name] = replace(custom, replaced=stage)
+            elif not isinstance(custom, UnavailableStage):
+                stages[name] = stage
+        for index, step in enumerate(self.steps[1:], 1):
+            stages[format_subcluster_name(index)] = Subcluster(
+                step.reference.name, step.reference.pipeline, step.is_separate
+            )
+        return Pipeline(**stages, **{"naming": Naming(self.name)} if self.steps else {})
 
     @property
     def is_replayable(self) -> bool:
@@ -107,6 +170,11 @@ class Reference:
                 "pass an engine function that rebuilds it."
             )
         return self.recipe
+
+
+def format_subcluster_name(step_index: int) -> str:
+    """Return the key in the pipeline of ``Reference.steps[step_index]``."""
+    return "subcluster" if step_index == 1 else f"subcluster_{step_index}"
 
 
 def make_step(reference: Reference, object_record: Mapping[str, Any] | None = None) -> Step:

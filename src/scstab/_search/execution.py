@@ -17,16 +17,18 @@ from .._core.states import Reproduction, Source
 from .._execute.dataset import Dataset
 from .._execute.engines import assign_engines
 from .._execute.fast import get_full_graph
+from .._execute.preprocessing import compute_run_coordinates, select_top_genes
 from .._execute.runner import ProgressBar, execute_assigned
+from .._inference.preprocessing import infer_preprocessing
 from .._input.dataset import make_dataset
-from .._input.preprocessing import read_preprocessing_inputs
+from .._input.preprocessing import read_stored_data
 from .._kernels.neighbors import to_euclidean
-from .._perturbations.subsample import check_cell_count, draw_subsamples
-from .._preprocessing.inference import infer_pipeline
-from .._preprocessing.pipeline import PCASteps, Pipeline
 from .._runs.reference import Reference
-from .._runs.runs import Run
+from .._runs.runs import Run, make_unchanged_run
+from .._runs.subsamples import check_cell_count, draw_subsamples
 from ..metrics._contingency import ContingencyTable
+from ..stages._clustering import build_clustering
+from ..stages._pipeline import Pipeline
 from .settings import SearchOptions, Setting
 
 LEIDEN_PARAMETERS = {"algorithm": "leiden", "n_iterations": 2, "use_weights": True}
@@ -129,8 +131,10 @@ class Executor:
             return self.dataset.read_coordinates(setting.use_rep, None)
         if (key := (setting.use_rep, setting.n_top_genes)) not in self._coordinates:
             self._coordinates.clear()
-            run = Run("", "", "", Recipe(), n_top_genes=setting.n_top_genes)
-            self._coordinates[key] = self.gene_pipelines[key[0]].compute_run_coordinates(run)
+            pipeline = select_top_genes(self.gene_pipelines[key[0]], key[1], self.dataset)
+            assert pipeline is not None
+            run = make_unchanged_run(pipeline)
+            self._coordinates[key] = compute_run_coordinates(run, self.dataset)
         return self._coordinates[key]
 
     def build_geometry(self, clustering: Clustering) -> ClusteredGeometry:
@@ -186,7 +190,8 @@ class Executor:
     ) -> Run:
         values = {name: value for name, value in setting._asdict().items() if name != "n_top_genes"}
         recipe = replace(self.dataset.recipe, **values, random_state=seed)
-        return Run("", "", "", reference.recipe if reference else recipe, True, cell_mask)
+        pipeline = build_clustering(reference.recipe if reference else recipe)
+        return Run("", "", "", pipeline, True, cell_mask)
 
     def _get_dataset(self, setting: Setting) -> Dataset:
         """Return the dataset of the setting's coordinates. Only the last one is cached."""
@@ -236,25 +241,22 @@ def create_executor(
         setting.use_rep: setting.n_top_genes for setting in settings if setting.n_top_genes
     }
     pipelines = {
-        use_rep: _infer_gene_pipeline(adata, use_rep, gene_count, options.n_jobs)
+        use_rep: _infer_gene_pipeline(adata, use_rep, gene_count, dataset)
         for use_rep, gene_count in gene_counts.items()
     }
     return Executor(parameters, dataset, options, pipelines)
 
 
 def _infer_gene_pipeline(
-    adata: AnnData, use_rep: str, max_gene_count: int, n_jobs: int | None
+    adata: AnnData, use_rep: str, max_gene_count: int, dataset: Dataset
 ) -> Pipeline:
-    pipeline, record = infer_pipeline(read_preprocessing_inputs(adata), use_rep, n_jobs=n_jobs)
-    if not (pipeline and isinstance(steps := pipeline.pca, PCASteps) and steps.can_select_genes):
+    pipeline, reason, _ = infer_preprocessing(
+        read_stored_data(adata), use_rep, n_jobs=dataset.n_jobs
+    )
+    if select_top_genes(pipeline, max_gene_count, dataset) is None:
         raise ValueError(
             f"n_top_genes cannot be varied for {use_rep!r}, because "
-            f"{record.fixed_reason or 'it did not start from expression values'}. Compute a "
+            f"{reason or 'it did not start from expression values'}. Compute a "
             "representation for each number of genes, and pass their names as use_rep=."
-        )
-    if max_gene_count > len(steps.gene_mask):
-        raise ValueError(
-            f"n_top_genes must be at most {len(steps.gene_mask):,}, the number of stored genes, "
-            f"not {max_gene_count:,}."
         )
     return pipeline

@@ -4,17 +4,11 @@ from dataclasses import replace
 
 from .._analysis.result import Result
 from .._core.messages import format_count, join_words
-from .._core.states import PerturbationKind, Reproduction
+from .._core.states import Reproduction
 from .._text.names import format_list, format_perturbation
-from .._text.recipe import describe_recipe, describe_recipe_check
+from .._text.recipe import DATA_PERTURBATIONS, describe_recipe, describe_recipe_check
 from .findings import format_details, format_verdict, list_warnings
 from .result import ResultSummary
-
-_DATA_PERTURBATIONS = (
-    PerturbationKind.SUBSAMPLE,
-    PerturbationKind.LEAVE_OUT,
-    PerturbationKind.THIN_COUNTS,
-)
 
 
 def format_methods(summary: ResultSummary) -> str:
@@ -80,7 +74,7 @@ def _describe_fixed_steps(result: Result, reruns: list[str]) -> list[str]:
     """Cover the perturbations for which it is not obvious whether the preprocessing was rerun."""
     names_by_phrase: dict[str, list[str]] = {}
     for name in reruns:
-        if (info := result.perturbation_info[name]).kind in _DATA_PERTURBATIONS:
+        if (info := result.perturbation_info[name]).kind in DATA_PERTURBATIONS:
             names_by_phrase.setdefault(info.held_fixed, []).append(
                 format_perturbation(result, name)
             )
@@ -110,12 +104,7 @@ def _describe_controls(result: Result, reruns: list[str]) -> list[str]:
         f"the {format_perturbation(result, name)} ({format_count(run_count, 'run')})"
         for name, run_count in run_counts.items()
     )
-    sentences = [f"Only the seed changed in {join_words(controls)}."]
-    engines = set(result.runs["engine"])
-    if "fast" in engines:
-        subject = "Runs that did not use scanpy's method" if "scanpy" in engines else "The runs"
-        sentences.append(f"{subject} used scstab's implementation.")
-    return sentences
+    return [f"Only the seeds changed in {join_words(controls)}."]
 
 
 def _describe_scores(summary: ResultSummary) -> list[str]:

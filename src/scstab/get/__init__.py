@@ -11,7 +11,8 @@ from ._differential_expression import differential_expression
 from ._markers import markers
 from ._merged import merged
 from ._partitions import partitions
-from ._runs import between_runs, recipe, runs, summary
+from ._pipeline import pipeline, recipe
+from ._runs import between_runs, runs, summary
 from ._search import grid_search, sweep
 from ._snc import snc
 from ._text import findings, methods
@@ -32,6 +33,7 @@ __all__ = [
     "methods",
     "pairs",
     "partitions",
+    "pipeline",
     "recipe",
     "runs",
     "snc",

@@ -8,7 +8,6 @@ from anndata import AnnData
 from .._analysis.run_tables import (
     SUMMARY_LEVELS,
     build_between_runs_table,
-    build_recipe_table,
     summarize_runs,
 )
 from .._core.arguments import validate_choice, validate_list, validate_string
@@ -96,17 +95,3 @@ def between_runs(
     table = build_between_runs_table(result, score, perturbation)
     perturbations = list(result.runs["perturbation"][table.index])
     return attach_metadata(table, result, in_header=True, score=score, perturbations=perturbations)
-
-
-@accept_accessors
-def recipe(adata: AnnData, key: SlotKey | None = None) -> pd.DataFrame:
-    """How the reference was made: each parameter's ``value`` and ``source``.
-
-    The source is ``recorded`` by scanpy, ``inferred`` from stored values, ``fitted`` to the labels
-    or the coordinates, ``stated`` by you, or ``assumed``. The preprocessing has rows if runs
-    repeated it. A row ``induced_subgraph`` appears if the stored graph is that of a larger set of
-    cells. For labels that were made in steps, the index has a first level ``step``. The table is
-    empty if no run used a recipe.
-    """
-    result = open_result(adata, key)
-    return attach_metadata(build_recipe_table(result), result)

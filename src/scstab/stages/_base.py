@@ -66,6 +66,10 @@ class Stage:
         """Return the stage under another seed, or itself if it draws no random numbers."""
         return self
 
+    def truncate(self, column_count: int) -> Self:
+        """Return a stage with the same ``column_count`` leading coordinates, if one is cheaper."""
+        return self
+
     @property
     def is_random(self) -> bool:
         """Whether the output depends on a seed."""

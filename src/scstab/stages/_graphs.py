@@ -6,6 +6,7 @@ among a subset and weights the edges. ``build_graph`` does both.
 """
 
 import numpy as np
+from scipy import sparse
 
 from .._core.recipe import Recipe
 from .._core.states import GraphMethod
@@ -33,6 +34,14 @@ def build_graph(
     """Return the graph of all rows. ``batches`` has the codes of ``recipe.graph_batch``, if set."""
     search = search_for_graph(coordinates, recipe, batches, get_search_depth(recipe), n_jobs)
     return build_from_search(search, None, recipe, batches, np.arange(len(coordinates)))
+
+
+def build_adjacency(
+    coordinates: np.ndarray, recipe: Recipe, batches: np.ndarray | None
+) -> sparse.csr_matrix:
+    """Return the graph of all rows as a matrix, with any self-loops that the clusterer counts."""
+    graph = build_graph(coordinates, recipe, batches, n_jobs=1)
+    return graph.to_sparse() + sparse.diags(graph.loops * recipe.self_loops)
 
 
 def get_search_depth(recipe: Recipe) -> int:

@@ -3,7 +3,9 @@
 from collections.abc import Iterable, Iterator, Mapping
 from functools import cached_property
 from itertools import takewhile
+from keyword import iskeyword
 from textwrap import indent
+from typing import Any
 
 from .._core.messages import quote_names
 from .._core.recipe import Parameters, Recipe, build_recipe
@@ -27,7 +29,7 @@ class Pipeline(Mapping[str, Stage]):
         The stages, in the order in which they run.
     """
 
-    def __init__(self, **stages: Stage) -> None:
+    def __init__(self, /, **stages: Stage) -> None:
         for name, stage in stages.items():
             if not isinstance(stage, Stage):
                 raise TypeError(
@@ -52,7 +54,10 @@ class Pipeline(Mapping[str, Stage]):
         return hash(tuple(self.items()))
 
     def __repr__(self) -> str:
-        lines = (f"{name}={stage!r},{_format_comment(stage)}\n" for name, stage in self.items())
+        lines = (
+            f"{_format_argument(name, stage)},{_format_comment(stage)}\n"
+            for name, stage in self.items()
+        )
         return f"Pipeline(\n{indent(''.join(lines), '    ')})"
 
     def replace(self, **stages: Stage | None) -> Pipeline:
@@ -76,19 +81,28 @@ class Pipeline(Mapping[str, Stage]):
         index = list(self).index(self._check_name(after)) + 1
         return Pipeline(**_insert_item(dict(self), index, name, stage))
 
+    def set_parameters(self, name: str, **changes: Any) -> Pipeline:
+        """Return a copy in which the stage ``name`` has other parameters."""
+        return self.replace(**{name: self[self._check_name(name)].replace(**changes)})
+
     def select(self, names: Iterable[str]) -> Pipeline:
         """Return the pipeline of only these stages."""
         return Pipeline(**{name: self[name] for name in names})
 
     def reseed(self, seed: int) -> Pipeline:
-        """Return a copy in which every stage that draws random numbers has ``seed``."""
-        return Pipeline(**{name: stage.reseed(seed) for name, stage in self.items()})
+        """Return a copy in which each random stage before ``neighbors`` has ``seed``."""
+        stages = {name: stage.reseed(seed) for name, stage in self.preprocessing.items()}
+        return self.replace(**stages)
 
     def apply(self, cells: Cells) -> Cells:
         """Return ``cells`` after every stage."""
         for stage in self.values():
             cells = stage.apply(cells)
         return cells
+
+    def list_titles(self) -> list[str]:
+        """Return the title of each stage, except one that only reads stored values."""
+        return [stage.title for stage in self.values() if stage.name != "input"]
 
     def list_columns(self) -> list[str]:
         """Return the ``.obs`` columns that any stage reads."""
@@ -117,8 +131,8 @@ class Pipeline(Mapping[str, Stage]):
 
     @property
     def is_random(self) -> bool:
-        """Whether the output depends on a seed."""
-        return any(stage.is_random for stage in self.values())
+        """Whether the coordinates depend on a seed."""
+        return any(stage.is_random for stage in self.preprocessing.values())
 
     def __or__(self, later: Pipeline) -> Pipeline:
         return Pipeline(**(dict(self) | dict(later)))
@@ -144,6 +158,11 @@ def _get_position(name: str, stage: Stage, default: float | None = None) -> floa
 def _insert_item(items: dict[str, Stage], index: int, name: str, stage: Stage) -> dict[str, Stage]:
     pairs = list(items.items())
     return dict([*pairs[:index], (name, stage), *pairs[index:]])
+
+
+def _format_argument(name: str, stage: Stage) -> str:
+    is_keyword_argument = name.isidentifier() and not iskeyword(name)
+    return f"{name}={stage!r}" if is_keyword_argument else f"**{{{name!r}: {stage!r}}}"
 
 
 def _format_comment(stage: Stage) -> str:

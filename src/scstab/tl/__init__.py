@@ -1,22 +1,18 @@
 """Tools. Each reruns or measures something, and writes the result into the AnnData."""
 
 from ._boundaries import boundaries
+from ._cells import leave_out, subsample, thin_counts
 from ._clear import clear
 from ._compare import compare
 from ._differential_expression import differential_expression
-from ._integration_seed import integration_seed
-from ._leave_out import leave_out
 from ._markers import markers
-from ._n_neighbors import n_neighbors
 from ._representation import representation
-from ._resolution import resolution
 from ._search import grid_search, resolution_sweep
-from ._seed import seed
 from ._set_reference import set_reference
+from ._settings import integration_seed, n_neighbors, resolution, seed
 from ._snc import snc
 from ._stability import stability
-from ._subsample import subsample
-from ._thin_counts import thin_counts
+from ._vary import vary
 
 __all__ = [
     "boundaries",
@@ -37,4 +33,5 @@ __all__ = [
     "stability",
     "subsample",
     "thin_counts",
+    "vary",
 ]

@@ -31,6 +31,7 @@ from .._io.fingerprints import compute_fingerprints
 from .._io.layout import list_result_keys
 from .._io.results import read_result
 from .._io.schema import escape_key, format_default_key
+from .._runs.reference import Reference
 from ._recipe import resolve_neighbor_parameters
 
 _COMPONENT_COUNT, _NEIGHBOR_COUNT = 30, 15
@@ -108,8 +109,12 @@ def boundaries(
     key = f"{escape_key(labels)}_boundaries" if key_added is None else key_added
     validate_key("key_added", key)
     check_slots_free(adata, key, ResultType.BOUNDARIES)
-    recipe = _find_recipe(adata, labels, use_rep)
-    covariates = read_covariates(adata, tested, sample, qc, recipe.batch_columns, labels)
+    scored = _find_scored_reference(adata, labels)
+    recipe, batches = (
+        _find_recipe(adata, scored, use_rep),
+        scored.list_batch_columns() if scored else [],
+    )
+    covariates = read_covariates(adata, tested, sample, qc, batches, labels)
     expression = read_sampled_expression(adata, tested, *settings[2:])
 
     if recipe.use_rep is None:
@@ -142,14 +147,18 @@ def add_boundaries(adata: AnnData, key: str, random_state: int, n_jobs: int | No
         )
 
 
-def _find_recipe(adata: AnnData, labels: str, use_rep: str | None) -> Recipe:
+def _find_scored_reference(adata: AnnData, labels: str) -> Reference | None:
+    """Return the reference of the labels' runs, unless those are stale."""
+    if (key := format_default_key(labels)) not in list_result_keys(adata, ResultType.STABILITY):
+        return None
+    result = read_result(adata, key)
+    return result.reference if result.recipe and not result.staleness else None
+
+
+def _find_recipe(adata: AnnData, scored: Reference | None, use_rep: str | None) -> Recipe:
     """Return the recipe of the labels' runs, or else of the default graph, or else of the PCs."""
-    key, scored = format_default_key(labels), Recipe()
-    if key in list_result_keys(adata, ResultType.STABILITY):
-        result = read_result(adata, key)
-        scored = result.recipe if result.recipe and not result.staleness else scored
-        if use_rep is None and scored.use_rep in list_representations(adata):
-            return scored
+    if use_rep is None and scored and scored.recipe.use_rep in list_representations(adata):
+        return scored.recipe
     if use_rep is None and "connectivities" in adata.obsp:
         with suppress(ValueError):  # the graph has no known coordinates
             recipe = build_recipe(resolve_neighbor_parameters(adata, {}))

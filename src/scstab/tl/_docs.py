@@ -11,14 +11,20 @@ adata
 reference
     The ``.obs`` column to score. It may be left out when there is exactly one clustering.""",
     "embed": """\
+{pipeline}
 embed
     How the runs on a subset of the cells obtain their coordinates. ``"auto"`` reruns each step
-    that scstab can reproduce from the object: normalisation, gene selection, scaling, PCA and
-    Harmony. It keeps the stored output of any other step, and the result states why.
+    of the pipeline. It keeps the stored output of a step that no replay confirms, and the result
+    states why.
     ``"standard"`` does the same, but raises an error if no step can be rerun. ``"fixed"`` and
     ``None`` keep the stored coordinates. A function is your own preprocessing, from a private
     AnnData to a cells × dimensions array, of which the reference's ``n_pcs`` columns are used.
     Subclusters made in a second object repeat that object's preprocessing regardless.""",
+    "pipeline": """\
+pipeline
+    The :class:`~scstab.Pipeline` that made the labels, usually :func:`scstab.get.pipeline` with a
+    stage corrected. It is checked against the stored values, and saved for later calls. By default
+    the saved one is used, or it is inferred.""",
     "options": """\
 name
     What to call this perturbation. A call replaces the earlier runs of the same name only.

@@ -1,10 +1,10 @@
 """The options that every perturbation tool takes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from anndata import AnnData
 
-from .._core.arguments import validate_choice
+from .._core.arguments import Seed, validate_choice, validate_seed
 from .._core.messages import quote_names
 from .._core.states import ResultType, is_control
 from .._core.threads import resolve_thread_count
@@ -12,6 +12,8 @@ from .._execute.engines import EngineChoice, validate_engine
 from .._io.commit import check_slots_free, validate_key
 from .._io.saving import STORES
 from .._io.schema import ASSIGNMENT_COLUMNS, format_default_key
+from ..stages._pipeline import Pipeline
+from ._statement import validate_pipeline
 
 _RESERVED_NAMES = ("ecs", "reference", *ASSIGNMENT_COLUMNS)
 
@@ -22,12 +24,16 @@ class Options:
     engine: EngineChoice
     key_added: str | None
     store: str | None
-    random_state: int
+    seed: Seed
     n_jobs: int | None
     progress: bool
     copy: bool
+    pipeline: Pipeline | None = None
+    random_state: int = field(init=False)
 
     def __post_init__(self) -> None:
+        object.__setattr__(self, "random_state", validate_seed(self.seed))
+        validate_pipeline(self.pipeline)
         validate_engine(self.engine)
         validate_store(self.store)
         resolve_thread_count(self.n_jobs)

@@ -10,20 +10,20 @@ from .._analysis.resume import select_reusable_runs
 from .._core.errors import UnsupportedError
 from .._core.messages import emit_warning, join_words, logger
 from .._core.names import slugify
-from .._execute.embedded import CachingPipeline
+from .._core.states import Coordinates
 from .._input.clustering import read_clustering_inputs
 from .._io.commit import check_writable_adata
 from .._io.results import read_previous_result
 from .._io.saving import check_result_slots_free, save_result
-from .._preprocessing.pipeline import Pipeline
-from .._runs.reference import Reference
 from .._runs.runs import Plan
 from ._boundaries import add_boundaries
 from ._options import Options, resolve_key
+from ._planning import PlanningContext
 from ._recipe import resolve_reference_name
+from ._statement import resolve_stated_pipeline, select_engine_function
 from ._steps import prepare_subclusterers, resolve_published_reference
 
-type Planner = Callable[[Reference], list[Plan]]
+type Planner = Callable[[PlanningContext], list[Plan]]
 
 
 def run_tool(
@@ -47,72 +47,47 @@ def run_tool(
     reference_name = resolve_reference_name(adata, reference_name, inputs)
     key = resolve_key(adata, reference_name, options.key_added)
     previous = read_previous_result(adata, key)
-    reference, dataset, reruns = resolve_published_reference(
-        adata, reference_name, options.engine, inputs
-    )
+    engine = select_engine_function(options.pipeline, options.engine)
+    if options.pipeline is None:
+        resolved = resolve_published_reference(adata, reference_name, engine, inputs)
+    else:
+        resolved = resolve_stated_pipeline(adata, reference_name, options.pipeline, engine, inputs)
+    reference, dataset, reruns = resolved
+    if len(reference.steps) > 1:
+        if callable(engine) or engine == "scanpy":
+            raise UnsupportedError(
+                f"{reference.name!r} has subclustering steps, which only the kernels rerun. Pass "
+                "engine='auto', or score each step's own column with your engine."
+            )
+        engine = "fast"  # a replay of the first step would still need a control
+        later_steps = (step.reference.recipe.use_rep for step in reference.steps[1:])
+        dataset = replace(dataset, keeps_subsets=reference.recipe.use_rep in later_steps)
     if counts is not None:
         dataset = replace(dataset, read_adata=lambda _: counts)
-    subclusterers = prepare_subclusterers(adata, reference, dataset, options.engine)
-    # A function builds its own graph, of any kind.
-    plans = planner(
-        replace(reference, fixed_graph_reason="") if callable(options.engine) else reference
-    )
-    plans = [_rename_plan(plan, options.name, prefix) for plan in plans]
-    if any(subclusterer.shares_coordinates for subclusterer in subclusterers):
-        plans = _cache_coordinates(plans)
-    if reference.recipe.use_rep is None and any(run.embed for plan in plans for run in plan.runs):
-        raise UnsupportedError(
-            "embed needs to know which .obsm entry it replaces. State it with "
-            "scstab.tl.set_reference(adata, reference, use_rep=..., engine=...)."
-        )
+    reference, subclusterers = prepare_subclusterers(adata, reference, dataset)
+
+    context = PlanningContext(adata, reference, dataset, engine, options.random_state)
+    plans = [_rename_plan(plan, options.name, prefix) for plan in planner(context)]
     names = [plan.name for plan in plans if plan.runs]
-    steps = (*reference.steps[:1], *(subclusterer.step for subclusterer in subclusterers))
-    described = _add_preprocessing(replace(reference, steps=steps), plans)
-    stored = select_reusable_runs(previous, key, described, names)
+    is_rerun = any(plan.coordinates == Coordinates.RERUN for plan in plans)
+    stored = select_reusable_runs(
+        previous, key, context.describe_reference(), names, reruns_preprocessing=is_rerun
+    )
     plans = assign_unique_run_names(plans, stored)
     run_names = (run.name for plan in plans for run in plan.runs)
     check_result_slots_free(adata, key, names, run_names, options.store)
     _report_skipped_plans(plans)
 
-    # The kernels make the later steps, so a replay of the first would still need a control.
-    engine = "fast" if subclusterers else options.engine
     settings = RunSettings(engine, options.random_state, snc, options.progress, subclusterers)
     result = run_perturbations(stored, plans, dataset, reruns, settings)
     is_checked = reference.is_stated or reference.recipe.algorithm != "custom"
-    checked = reference if is_checked else None
+    checked = context.reference if is_checked else None
     copied = save_result(adata, result, names, options.store, checked, copy=options.copy)
     if test_boundaries:
         add_boundaries(
             adata if copied is None else copied, key, options.random_state, options.n_jobs
         )
     return copied
-
-
-def _add_preprocessing(reference: Reference, plans: list[Plan]) -> Reference:
-    """Return ``reference`` with the preprocessing that the plans inferred."""
-    for plan in plans:
-        if plan.preprocessing is not None:
-            parameters, reason = plan.preprocessing
-            reference = replace(
-                reference,
-                parameters=reference.parameters | parameters,
-                fixed_preprocessing_reason=reason,
-            )
-    return reference
-
-
-def _cache_coordinates(plans: list[Plan]) -> list[Plan]:
-    """Return ``plans`` with pipelines that compute each run's coordinates once for all steps."""
-    pipelines = {
-        run.embed for plan in plans for run in plan.runs if isinstance(run.embed, Pipeline)
-    }
-    caching = {pipeline: CachingPipeline(**vars(pipeline)) for pipeline in pipelines}
-    return [
-        replace(
-            plan, runs=[replace(run, embed=caching.get(run.embed, run.embed)) for run in plan.runs]
-        )
-        for plan in plans
-    ]
 
 
 def _rename_plan(plan: Plan, name: str | None, prefix: bool) -> Plan:

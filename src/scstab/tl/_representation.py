@@ -1,7 +1,8 @@
 """Perturb the representation in which neighbours are searched."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from functools import partial
+from typing import Any, NamedTuple
 
 from anndata import AnnData
 
@@ -10,11 +11,15 @@ from .._core.arguments import (
     validate_integer,
     validate_list,
     validate_metric,
-    validate_seed,
     validate_string,
 )
-from .._core.recipe import RepresentationShape
+from .._core.errors import UnsupportedError
+from .._core.messages import join_words
+from .._core.names import slugify
+from .._core.recipe import Recipe, RepresentationShape
+from .._core.states import PerturbationKind
 from .._execute.engines import EngineChoice
+from .._execute.preprocessing import select_top_genes
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.representations import (
     check_n_pcs,
@@ -23,15 +28,32 @@ from .._input.representations import (
     read_coordinates,
 )
 from .._io.slots import check_anndata
-from .._perturbations.embedding import STORED_COORDINATES
-from .._perturbations.representation import RepresentationValues, plan_representation
-from .._runs.reference import Reference
-from .._runs.runs import Plan, check_run_count
+from .._runs.runs import Plan, Run, check_run_count, derive_seed
+from ..stages._pipeline import Pipeline
 from ._docs import with_shared_docs
 from ._options import Options
 from ._perturb import run_tool
-from ._pipeline import resolve_gene_count_embedding
+from ._planning import PlanningContext
 from ._recipe import list_candidate_representations
+
+_PARAMETER_NOUNS = {
+    "n_pcs": "number of dimensions",
+    "use_rep": "representation",
+    "metric": "metric",
+}
+
+_GENE_COUNT_ADVICE = (
+    "Compute a representation for each number of genes, and pass their names as use_rep=."
+)
+
+
+class RepresentationValues(NamedTuple):
+    """Each value is one run. With no value at all, the plan has its default runs."""
+
+    n_pcs: Sequence[int] = ()
+    use_rep: Sequence[str] = ()
+    metric: Sequence[str] = ()
+    n_top_genes: Sequence[int] = ()
 
 
 @accept_accessors
@@ -90,7 +112,6 @@ def representation(
     >>> list(scstab.get.runs(adata).index[:2])
     ['n_pcs_5', 'metric_cosine']
     """
-    random_state = validate_seed(random_state)
     options = Options(name, engine, key_added, store, random_state, n_jobs, progress, copy)
     check_anndata(adata)
     values = RepresentationValues(
@@ -107,17 +128,87 @@ def representation(
         check_n_pcs(adata, widest, max(values.n_pcs))
     check_run_count(sum(map(len, values)))
 
-    def create_plans(resolved: Reference) -> list[Plan]:
-        recipe, embedding = resolved.get_rebuildable_recipe(), STORED_COORDINATES
-        if values.n_top_genes:
-            max_gene_count = max(values.n_top_genes)
-            embedding = resolve_gene_count_embedding(adata, max_gene_count, resolved, options)
-        read_shape = partial(read_representation_shape, adata)
-        return [plan_representation(recipe, read_shape, values, embedding)]
-
-    return run_tool(adata, reference, create_plans, options, snc=snc)
+    return run_tool(
+        adata, reference, lambda context: [plan_representation(context, values)], options, snc=snc
+    )
 
 
 def read_representation_shape(adata: AnnData, use_rep: str) -> RepresentationShape:
     coordinates = read_coordinates(adata, use_rep)
     return RepresentationShape(coordinates.shape[1], has_ordered_columns(use_rep, coordinates))
+
+
+def plan_representation(context: PlanningContext, values: RepresentationValues) -> Plan:
+    pipeline = context.get_stored_pipeline(rebuild=True)
+    recipe = pipeline.recipe
+    if recipe.use_rep is None or recipe.n_pcs is None:
+        raise UnsupportedError(
+            "The representation is unknown. State it with scstab.tl.set_reference(use_rep=...)."
+        )
+    used_width, shape, widths = (
+        recipe.n_pcs,
+        read_representation_shape(context.adata, recipe.use_rep),
+        values.n_pcs,
+    )
+    if widths and max(widths) > shape.width:
+        raise ValueError(
+            f"n_pcs must be between 1 and {shape.width}, the number of columns stored in "
+            f"{recipe.use_rep!r}, not {max(widths)}."
+        )
+    if not any(values):
+        widths = sorted({used_width // 2, 3 * used_width // 4, shape.width} - {0, used_width})
+        if not widths:
+            raise UnsupportedError(f"{recipe.use_rep!r} has one column. Pass use_rep= or metric=.")
+
+    runs = [
+        _create_run(pipeline, "n_pcs", width, rotate=width < used_width and not shape.ordered)
+        for width in widths
+    ]
+    for name in values.use_rep:
+        other_shape = read_representation_shape(context.adata, name)
+        # 30 of 50 components corresponds to 30 of another 50, but to all of a latent space.
+        is_truncated = used_width < shape.width and other_shape.ordered
+        width = min(used_width, other_shape.width) if is_truncated else other_shape.width
+        runs.append(_create_run(pipeline.set_parameters("neighbors", n_pcs=width), "use_rep", name))
+    runs += [_create_run(pipeline, "metric", name) for name in values.metric]
+    descriptions = _describe_runs(recipe, runs)
+    if values.n_top_genes:
+        pipeline = context.get_pipeline("inferred")
+        for count in values.n_top_genes:
+            if (varied := select_top_genes(pipeline, count, context.dataset)) is None:
+                raise context.create_error("select other genes", _GENE_COUNT_ADVICE)
+            run = Run(f"n_top_genes_{count}", "n_top_genes", str(count), varied, rebuild=True)
+            runs.append(run.reseed(derive_seed(count)))
+        counts = join_words(f"{count:,}" for count in values.n_top_genes)
+        descriptions.append(
+            f"the number of variable genes, from {pipeline.recipe.n_genes:,} to {counts} "
+            f"(rerunning {join_words(pipeline.preprocessing.list_titles())})"
+        )
+    changed = ", or ".join(descriptions)
+    held_fixed = "the cells, the number of neighbours, the resolution and the seed"
+    return Plan(
+        PerturbationKind.REPRESENTATION, "representation", changed, held_fixed, runs, pipeline
+    )
+
+
+def _create_run(pipeline: Pipeline, parameter: str, value: Any, *, rotate: bool = False) -> Run:
+    name = f"{parameter}_{slugify(str(value))}"
+    varied = pipeline.set_parameters("neighbors", **{parameter: value})
+    return Run(name, parameter, str(value), varied, rebuild=True, rotate=rotate)
+
+
+def _describe_runs(recipe: Recipe, runs: list[Run]) -> list[str]:
+    descriptions = []
+    for parameter, noun in _PARAMETER_NOUNS.items():
+        parameter_runs = [run for run in runs if run.parameter == parameter]
+        if not parameter_runs:
+            continue
+        values = join_words(
+            f"{run.value} ({run.recipe.n_pcs} dimensions)" if parameter == "use_rep" else run.value
+            for run in parameter_runs
+        )
+        description = f"the {noun}, from {recipe[parameter]} to {values}"
+        if any(run.rotate for run in parameter_runs):
+            description += ", after rotation to principal components"
+        descriptions.append(description)
+    return descriptions

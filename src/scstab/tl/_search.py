@@ -39,9 +39,9 @@ from .._io.fingerprints import check_staleness, compute_fingerprints
 from .._io.saving import resolve_store
 from .._io.schema import format_partitions_key
 from .._io.slots import read_setting
-from .._perturbations.subsample import SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT
 from .._reference.context import validate_restriction, validate_stated_parameters
 from .._runs.runs import check_run_count
+from .._runs.subsamples import SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT
 from .._search.execution import (
     LEIDEN_PARAMETERS,
     Clustering,

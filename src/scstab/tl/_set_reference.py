@@ -1,12 +1,14 @@
 """State how a reference was made."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+import pandas as pd
 from anndata import AnnData
 
-from .._core.arguments import Seed
+from .._core.arguments import Seed, validate_list, validate_string
 from .._execute.controls import SLOW_ENGINE_SEED_COUNT
 from .._execute.engines import EngineChoice, select_engine, validate_engine
 from .._input.accessors import SlotKey, accept_accessors
@@ -14,7 +16,6 @@ from .._input.clustering import read_clustering_inputs
 from .._input.columns import read_labels, restrict_labels
 from .._io.commit import check_writable_adata, save_references
 from .._io.references import encode_saved_reference, load_current_reference
-from .._perturbations.seed import list_seed_variants
 from .._reference.context import (
     InferenceContext,
     StatedRecipe,
@@ -29,10 +30,15 @@ from .._reference.recover import (
     recover_recipe,
 )
 from .._runs.reference import Reference
-from .._runs.runs import make_unchanged_run
-from ._pipeline import add_stated_batch
+from .._runs.runs import list_control_seeds, make_unchanged_run
+from ..stages import Function
+from ..stages._clustering import build_clustering
+from ..stages._harmony import encode_batches
+from ..stages._pipeline import Pipeline
+from ._preprocessing import resolve_preprocessing
 from ._recipe import resolve_reference_name
-from ._steps import find_step_sources, resolve_steps, validate_steps
+from ._statement import resolve_stated_pipeline, select_engine_function, validate_pipeline
+from ._steps import find_step_sources, prepare_subclusterers, resolve_steps, validate_steps
 
 
 @accept_accessors
@@ -40,6 +46,7 @@ def set_reference(
     adata: AnnData,
     reference: SlotKey | None = None,
     *,
+    pipeline: Pipeline | None = None,
     steps: Iterable[SlotKey | tuple[AnnData, SlotKey]] | None = None,
     resolution: float | None = None,
     algorithm: str | None = None,
@@ -72,6 +79,9 @@ def set_reference(
         The clustered cells.
     reference
         The ``.obs`` column. It may be left out when there is exactly one clustering.
+    pipeline
+        The :class:`~scstab.Pipeline` that made the labels, in place of the parameters below. It is
+        refused at the first stage that contradicts the stored values.
     steps
         For labels that were made by naming, merging and subclustering: the clusterings behind
         them, parent first. Each is an ``.obs`` column, or ``(subset_adata, column)`` for cells
@@ -88,7 +98,7 @@ def set_reference(
         As in ``sc.pp.neighbors``. If no stored graph matches, scstab builds one.
     batch
         The ``.obs`` column, or columns, by which Harmony corrected the clustered coordinates. By
-        default it is found by trial.
+        default it is found from the correction.
     restrict_to
         As in ``sc.tl.leiden``: ``(column, categories)``. The other cells are not scored.
     flavor, n_iterations, use_weights, random_state
@@ -140,6 +150,18 @@ def set_reference(
     labels = read_labels(adata, name, "reference")
     labels = restrict_labels(adata, labels, statement.restrict_to)
     states_one_clustering = statement != StatedRecipe({}) or callable(engine)
+    validate_pipeline(pipeline)
+    batch_names = validate_list("batch", batch, validate_string)
+    if pipeline is not None:
+        if statement != StatedRecipe({}) or steps is not None or batch_names:
+            raise ValueError("pipeline= states every stage. Omit the other parameters.")
+        engine = select_engine_function(pipeline, engine)
+        resolved = resolve_stated_pipeline(adata, name, pipeline, engine, inputs)
+        stated, _ = prepare_subclusterers(adata, resolved.reference, resolved.dataset)
+        record = encode_saved_reference(adata, replace(stated, is_stated=True))
+        return save_references(adata, {name: record}, copy=copy)
+    for column in batch_names:
+        encode_batches(pd.Series(read_labels(adata, column, "batch").to_categorical(), name=column))
     sources = [] if steps is None else validate_steps(steps)
     saved = load_current_reference(adata, name, labels)
     has_second_object = saved is not None and any(step.is_separate for step in saved.steps)
@@ -159,7 +181,10 @@ def set_reference(
         checked = recover_recipe(
             InferenceContext(inputs, name, labels, statement), engine
         ).reference
-    checked = add_stated_batch(adata, checked, batch, n_jobs)
+    if batch_names:
+        dataset = inputs.make_dataset(checked.recipe, checked.clustered_mask)
+        preprocessing = resolve_preprocessing(adata, checked, dataset, batch_names)
+        checked = replace(checked, preprocessing=preprocessing)
     return save_references(adata, {name: encode_saved_reference(adata, checked)}, copy=copy)
 
 
@@ -174,11 +199,15 @@ def _get_original_seed(random_state: Seed | None) -> int | None:
     return seed if isinstance(seed, int) and seed < 2**32 else None
 
 
-def _check_function(custom: ResolvedRecipe, function: EngineChoice) -> Reference:
+def _check_function(custom: ResolvedRecipe, function: Callable[..., Any]) -> Reference:
     reference = custom.reference
-    runs = list(
-        map(make_unchanged_run, list_seed_variants(reference.recipe)[:SLOW_ENGINE_SEED_COUNT])
-    )
+    stages = build_clustering(reference.parameters)
+    stages = stages.replace(cluster=Function(function, replaced=stages["cluster"]))
+    seeds = [reference.recipe.random_state, *list_control_seeds(reference.recipe.random_state)]
+    runs = [
+        make_unchanged_run(stages.set_parameters("cluster", random_state=seed))
+        for seed in seeds[:SLOW_ENGINE_SEED_COUNT]
+    ]
     _, fit = check_user_functions(reference, runs, select_engine(runs[0], function), custom.dataset)
     assert fit is not None
     return replace(reference, reproduced=fit.reproduced, ari=fit.ari)

@@ -2,21 +2,24 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
-from .._core.errors import NextCallError, UnsupportedError
+from .._core.errors import NextCallError
 from .._core.labels import Labels
+from .._core.messages import ignore_duplicate_names
 from .._core.recipe import Recipe
 from .._core.states import Source, get_worst_reproduction
-from .._execute.copies import ignore_duplicate_names
 from .._execute.dataset import Dataset
 from .._execute.engines import EngineChoice
 from .._execute.subclusters import Subclusterer
+from .._inference.preprocessing import check_preprocessing, infer_preprocessing
 from .._input.columns import read_labels
-from .._input.preprocessing import read_preprocessing_inputs
+from .._input.dataset import load_pipeline_cells
+from .._input.preprocessing import read_stored_data
 from .._input.representations import get_representation, list_representations, read_coordinates
 from .._input.steps import (
     align_second_object,
@@ -24,10 +27,9 @@ from .._input.steps import (
     record_second_object,
     restore_second_object,
 )
+from .._io.fingerprints import digest_preprocessing_inputs
 from .._io.references import load_current_reference, load_stated_steps
 from .._io.slots import read_codes
-from .._preprocessing.inference import infer_pipeline
-from .._preprocessing.pipeline import Pipeline
 from .._reference.context import InferenceContext, StatedRecipe
 from .._reference.inputs import ClusteringInputs
 from .._reference.recover import ResolvedRecipe, load_saved_recipe, recover_recipe, resolve_recipe
@@ -40,8 +42,11 @@ from .._reference.steps import (
     infer_steps,
     restrict_to_subclusters,
 )
-from .._runs.reference import Reference, Step, make_step
+from .._runs.reference import Preprocessing, Reference, Step, format_subcluster_name, make_step
 from ..metrics._contingency import ContingencyTable
+from ..stages import Input
+from ..stages._pipeline import Pipeline
+from ._preprocessing import add_fingerprint
 from ._recipe import reject_steps, resolve_reference
 
 type StepSource = str | tuple[AnnData, str] | Step
@@ -61,7 +66,12 @@ def resolve_published_reference(
         if sources:
             return resolve_steps(adata, name, sources, engine, inputs, is_stated=is_stated)
     reject_steps(name, saved)
-    return resolve_recipe(inputs, name, labels, saved, engine)
+    resolved = resolve_recipe(inputs, name, labels, saved, engine)
+    if saved and saved.recipe.use_rep == resolved.reference.recipe.use_rep:  # after a new replay
+        resolved = resolved._replace(
+            reference=replace(resolved.reference, preprocessing=saved.preprocessing)
+        )
+    return resolved
 
 
 def _load_stated_recipe(adata: AnnData, column: str) -> Reference | None:
@@ -232,43 +242,51 @@ def _resolve_separate_step(
 
 
 def prepare_subclusterers(
-    adata: AnnData, reference: Reference, dataset: Dataset, engine: EngineChoice
-) -> list[Subclusterer]:
-    """Return what reruns each step after the first, with its preprocessing inferred."""
-    if len(reference.steps) > 1 and (callable(engine) or engine == "scanpy"):
-        raise UnsupportedError(
-            f"{reference.name!r} has subclustering steps, which only the kernels rerun. Pass "
-            "engine='auto', or score each step's own column with your engine."
-        )
-    return [_prepare_subclusterer(adata, step, dataset) for step in reference.steps[1:]]
+    adata: AnnData, reference: Reference, dataset: Dataset
+) -> tuple[Reference, list[Subclusterer]]:
+    """Return ``reference`` with each second object's preprocessing, and what reruns each step."""
+    subclusterers = [
+        _prepare_subclusterer(adata, format_subcluster_name(index), step, dataset)
+        for index, step in enumerate(reference.steps[1:], 1)
+    ]
+    steps = (*reference.steps[:1], *(subclusterer.step for subclusterer in subclusterers))
+    return replace(reference, steps=steps), subclusterers
 
 
-def _prepare_subclusterer(adata: AnnData, step: Step, root_dataset: Dataset) -> Subclusterer:
+def _prepare_subclusterer(
+    adata: AnnData, stage_name: str, step: Step, root_dataset: Dataset
+) -> Subclusterer:
     recipe = step.reference.recipe
     dataset, use_rep = root_dataset.with_recipe(recipe), str(recipe.use_rep)
     shares_name = recipe.use_rep == root_dataset.recipe.use_rep
     if step.object_record is None:
         width = get_representation(adata, use_rep).shape[1] if recipe.use_rep else 0
-        return Subclusterer(step, dataset, width, shares_coordinates=shares_name)
+        return Subclusterer(stage_name, step, dataset, width, shares_coordinates=shares_name)
 
     with ignore_duplicate_names():
         subset = restore_second_object(step.object_record)
     rows = np.flatnonzero(step.reference.labels.codes >= 0)
     coordinates = np.asarray(subset.obsm[use_rep])
+    width, preprocessing = coordinates.shape[1], step.reference.preprocessing
     if _equals_stored_coordinates(adata, recipe, rows, coordinates):
-        return Subclusterer(step, dataset, coordinates.shape[1], shares_coordinates=shares_name)
-    inputs = read_preprocessing_inputs(adata, subset, rows)
-    pipeline, (parameters, reason) = infer_pipeline(inputs, use_rep, n_jobs=dataset.n_jobs)
-    if pipeline is None:
-        padded = np.zeros((adata.n_obs, coordinates.shape[1]), np.float32)
-        padded[rows] = coordinates
-        pipeline = Pipeline(adata.n_obs, padded)
-    reference = replace(
-        step.reference,
-        parameters=step.reference.parameters | parameters,
-        fixed_preprocessing_reason=reason,
-    )
-    return Subclusterer(step._replace(reference=reference), dataset, pipeline.width, pipeline)
+        step = step._replace(reference=replace(step.reference, preprocessing=Preprocessing()))
+        return Subclusterer(stage_name, step, dataset, width, shares_coordinates=shares_name)
+
+    stored, n_jobs = read_stored_data(adata, subset, rows), dataset.n_jobs
+    if preprocessing.fingerprint != digest_preprocessing_inputs(adata, preprocessing):
+        if preprocessing.is_stated:
+            inference = check_preprocessing(stored, preprocessing.stages, use_rep, n_jobs=n_jobs)
+        else:
+            inference = infer_preprocessing(stored, use_rep, n_jobs=n_jobs)
+        stages = inference.pipeline or Pipeline(input=Input(f"obsm.{use_rep}"))
+        preprocessing = preprocessing._replace(stages=stages, fixed_reason=inference.fixed_reason)
+        preprocessing = add_fingerprint(adata, preprocessing)
+    step = step._replace(reference=replace(step.reference, preprocessing=preprocessing))
+    load_cells = partial(load_pipeline_cells, adata, stored=stored)
+    dataset = replace(dataset, load_cells=load_cells, preprocessors={}, keeps_subsets=False)
+    source = preprocessing.stages["input"]
+    is_confined = isinstance(source, Input) and source.obsm_key is not None
+    return Subclusterer(stage_name, step, dataset, width, is_confined=is_confined)
 
 
 def _equals_stored_coordinates(

@@ -82,7 +82,7 @@ class ClusterEvidence:
     @cached_property
     def covariates(self) -> list[Covariate]:
         result, (sample, qc, *_) = self.context.result, self.settings
-        batches = result.recipe.batch_columns if result.recipe else []
+        batches = result.reference.list_batch_columns()
         name = result.annotation or result.reference_name
         return read_covariates(self.context.adata, self.labels, sample, qc, batches, name)
 

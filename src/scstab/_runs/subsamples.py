@@ -1,61 +1,14 @@
-"""Plan the runs on random subsets of the cells."""
+"""Draw random subsets of the cells."""
 
 from collections.abc import Iterator
 
 import numpy as np
 
 from .._core.errors import UnsupportedError
-from .._core.messages import join_words
 from .._core.recipe import Recipe
-from .._core.states import GraphMethod, PerturbationKind
-from .._runs.runs import Plan, Run
-from .embedding import STORED_COORDINATES, Embedding, derive_integration_seed
+from .._core.states import GraphMethod
 
 SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT = 0.8, 20
-_FIXED_GRAPH = "the stored graph's edges among those cells and the clustering settings"
-
-
-def plan_subsample(
-    recipe: Recipe,
-    strata: np.ndarray,
-    fractions: list[float],
-    n_runs: int,
-    random_state: int,
-    *,
-    stratified_by: str | None = None,
-    rebuild: bool = True,
-    embedding: Embedding = STORED_COORDINATES,
-) -> Plan:
-    """Return a plan that draws each fraction within ``strata``, which has one code per cell."""
-    name = "subsample" if rebuild else "subsample_graph"
-    runs: list[Run] = []
-    for fraction in fractions:
-        run_names = list_run_names(name, fraction, fractions, n_runs)
-        cell_masks = draw_subsamples(strata, fraction, n_runs, random_state)
-        for index, (run_name, cell_mask) in enumerate(zip(run_names, cell_masks, strict=True)):
-            check_cell_count(recipe, int(cell_mask.sum()), rebuild=rebuild)
-            run = Run(
-                run_name,
-                "fraction",
-                f"{fraction:.4g}",
-                recipe,
-                rebuild,
-                cell_mask,
-                embed=embedding.embed,
-                integration_seed=derive_integration_seed(
-                    random_state, round(fraction * 1e9), index
-                ),
-            )
-            runs.append(run)
-    stratification = f" of each {stratified_by}" if stratified_by else ""
-    return Plan(
-        PerturbationKind.SUBSAMPLE,
-        name,
-        f"the cells, to a random {format_percentages(fractions)}{stratification}",
-        embedding.describe_fixed_steps() if rebuild else _FIXED_GRAPH,
-        runs,
-        preprocessing=embedding.record,
-    )
 
 
 def draw_subsamples(
@@ -106,12 +59,3 @@ def check_cell_count(recipe: Recipe, n_cells: int, *, rebuild: bool) -> None:
             f"A run would have {n_cells} cells, and the recipe needs {min_cell_count}. Use a "
             "larger fraction."
         )
-
-
-def list_run_names(name: str, fraction: float, fractions: list[float], n_runs: int) -> list[str]:
-    prefix = name if len(fractions) == 1 else f"{name}_{fraction:.4g}"
-    return [f"{prefix}_{index:02}" for index in range(n_runs)]
-
-
-def format_percentages(fractions: list[float]) -> str:
-    return join_words(f"{100 * fraction:.4g}%" for fraction in fractions)

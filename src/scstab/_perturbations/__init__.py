@@ -1,1 +1,0 @@
-"""Pure functions from a recipe to a plan of runs. They import neither AnnData nor engines."""

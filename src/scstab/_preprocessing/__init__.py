@@ -1,1 +1,0 @@
-"""Infer and rerun the steps from counts to coordinates, on plain arrays."""
