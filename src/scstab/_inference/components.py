@@ -17,6 +17,8 @@ _AMPLITUDE_WEIGHT = 0.1
 """A wrong overall factor counts less than a wrong direction, since a parameter may correct it."""
 _EIGENVALUE_TOLERANCE, _SOLVER_TOLERANCE = 5e-4, 0.25
 """The relative error of a component's variance, after an exact solver and an approximate one."""
+_POWER_EXPONENT = 9
+"""scikit-learn's randomized solver multiplies by the matrix at least this often."""
 _MIN_MATCH_CORRELATION = 0.99
 _SPARE_COMPONENT_COUNT = 4
 """The number of dropped components that are found if the loadings do not show them."""
@@ -39,6 +41,8 @@ class StoredComponents:
     record: PCARecord
     is_overwritten: bool = False
     """Whether ``coordinates`` were corrected, so that only the record verifies a candidate."""
+    is_randomized: bool = False
+    """Whether a candidate gets the tolerance of a randomized solver."""
     is_estimated: bool = False
     """Whether ``coordinates`` are the projection of a candidate that only approaches the record."""
 
@@ -66,13 +70,15 @@ class StoredComponents:
             return _subtract(covariance, np.diag(self.record.variances[: len(covariance)]))
         projection, indices, signs = self._align(self._project_all(cells))
         residuals = _subtract(_center(projection), self._centered)
-        if self.record.loadings is None or not ROUNDING_ERROR < np.linalg.norm(residuals) < 0.2:
+        if not self.is_randomized:
             return residuals
-        # A randomized solver gives S ≈ XL, but L = XᵀS / SᵀS to rounding.
-        adjoint = _subtract(
-            self._derive_loadings(cells), self._get_loadings(cells)[:, indices] * signs
-        )
-        return min(residuals, adjoint, key=lambda vector: float(np.linalg.norm(vector)))
+        # A randomized solver gives L = XᵀS / SᵀS to rounding, and S = XL up to an error that its
+        # power iterations reduce for each component. Only that error shows an omitted regression.
+        norms = np.linalg.norm(self._centered, axis=0)
+        errors = np.linalg.norm(_center(projection) - self._centered, axis=0) / norms
+        if (errors > ROUNDING_ERROR + (norms.min() / norms) ** _POWER_EXPONENT).any():
+            return residuals
+        return _subtract(self._derive_loadings(cells), self._get_loadings(cells)[:, indices] * signs)
 
     def confirm(self, cells: Cells, *, is_approximate: bool = False) -> ConfirmedPCA | None:
         """Return the PCA of ``cells`` if a replay gives the stored components, in their order."""

@@ -89,9 +89,11 @@ def _iterate_criteria(
 ) -> Iterator[SelectGenes]:
     """Yield the numbers and the cutoffs that the ``expected`` genes suggest."""
     gene_count = int(expected.sum())
-    order = np.argsort(replace(scoring, n_top_genes=gene_count).rank_genes(statistics))
-    best_count = int(np.cumsum(np.where(expected[order], 1, -1)).argmax()) + 1
-    counts = {int(x) for count in (gene_count, best_count) for x in iterate_roundings(count)}
+    counts = {int(x) for x in iterate_roundings(gene_count)}
+    for limit in (gene_count, int(gene_count * (1 + _MAX_EDITED_SHARE))):  # ranks depend on it
+        order = np.argsort(replace(scoring, n_top_genes=limit).rank_genes(statistics))
+        best_count = int(np.cumsum(np.where(expected[order], 1, -1)).argmax()) + 1
+        counts |= {int(x) for x in iterate_roundings(best_count)}
     criteria = [replace(scoring, n_top_genes=count) for count in sorted(counts)]
     per_batch = [replace(scoring, n_top_genes=count) for count in _USUAL_GENE_COUNTS]
     if scoring.flavor in DISPERSION_FLAVORS:
@@ -136,14 +138,17 @@ def _select_rule(
         stage = min(exact, key=_count_digits)
         names = ("n_top_genes", "min_batches", *CUTOFF_NAMES) if len(exact) > 1 else ()
         return GeneRule(mark_fitted(stage, names), 0, 0)
-    costs = {x: int(mismatches[x].sum()) + _GENES_PER_DIGIT * _count_digits(x) for x in mismatches}
-    stage = min(costs, key=costs.__getitem__)
-    exclude, include = (cells.var_names[mismatches[stage] & x] for x in (~expected, expected))
-    shares = np.array([len(exclude), len(include)]) / expected.sum()
-    if shares.sum() > _MAX_EDITED_SHARE or shares.min() > _MAX_EXCHANGED_SHARE:
+    costs = {}
+    for stage, mask in mismatches.items():
+        shares = np.bincount(expected[mask], minlength=2) / expected.sum()
+        if shares.sum() <= _MAX_EDITED_SHARE and shares.min() <= _MAX_EXCHANGED_SHARE:
+            costs[stage] = int(mask.sum()) + _GENES_PER_DIGIT * _count_digits(stage)
+    if not costs:
         return None
-    stage = mark_fitted(replace(stage, exclude=tuple(exclude), include=tuple(include)))
-    return GeneRule(stage, len(exclude) + len(include), min(costs.values()))
+    stage = min(costs, key=costs.__getitem__)
+    exclude, include = (tuple(cells.var_names[mismatches[stage] & x]) for x in (~expected, expected))
+    edited = mark_fitted(replace(stage, exclude=exclude, include=include))
+    return GeneRule(edited, len(exclude) + len(include), costs[stage])
 
 
 def _fit_rule(

@@ -29,8 +29,8 @@ from .harmony import check_harmony, infer_harmony
 from .search import Stages, StageSearch, mark_fitted
 from .stored import StoredData, iterate_inputs, load_cells
 
-_MAX_ERROR_AFTER_REMOVAL = 0.2
-"""The error of the components if cells were removed, which changes each gene's scaling."""
+_MAX_APPROXIMATION_ERROR = 0.2
+"""The error of the components after a randomized solver, or after cells were removed."""
 _MAX_DENSE_ENTRIES = 500_000_000
 _LEADING_COMPONENT_COUNT = 5
 
@@ -130,17 +130,17 @@ def _recover_components(stored: StoredData, own: StoredComponents) -> StoredComp
     candidates = []
     for candidate in _iterate_candidates(stored, replace(own, is_overwritten=True), inputs):
         candidates.append(candidate)
-        is_near = candidate.source.counts and candidate.error <= _MAX_ERROR_AFTER_REMOVAL
+        is_near = candidate.source.counts and candidate.error <= _MAX_APPROXIMATION_ERROR
         if candidate.error <= ROUNDING_ERROR or is_near:
             break
     best = min(candidates, key=lambda candidate: candidate.error, default=None)
-    if best is None or best.error > _MAX_ERROR_AFTER_REMOVAL:
+    if best is None or best.error > _MAX_APPROXIMATION_ERROR:
         return None
     is_estimated = best.error > ROUNDING_ERROR
     cells = best.search.apply(
         best.search.simplify_fit(best.stages) if is_estimated else best.stages
     )
-    max_error = _MAX_ERROR_AFTER_REMOVAL if is_estimated else ROUNDING_ERROR
+    max_error = _MAX_APPROXIMATION_ERROR if is_estimated else ROUNDING_ERROR
     if np.linalg.norm(own.compute_residuals(cells)) <= max_error:
         return None
     projection = own.project(cells)
@@ -232,6 +232,10 @@ def _infer_pca(stored: StoredData, key: str, components: StoredComponents) -> In
         return Inference(Pipeline(), reason, False)
     nearest = None
     for candidate in _iterate_candidates(stored, components, list(iterate_inputs(stored))):
+        is_near = ROUNDING_ERROR < candidate.error <= _MAX_APPROXIMATION_ERROR
+        if is_near and not is_modified and record.loadings is not None:
+            randomized = replace(components, is_randomized=True)
+            candidate = next(_iterate_candidates(stored, randomized, [candidate.source]))
         source, search, stages = candidate
         if candidate.error <= ROUNDING_ERROR:
             stages = search.assign_sources(stages)
@@ -242,7 +246,7 @@ def _infer_pca(stored: StoredData, key: str, components: StoredComponents) -> In
                 return _complete_pipeline(stored, candidate._replace(stages=stages), pca)
             break
         has_removed_cells = is_modified and not components.is_centered
-        if has_removed_cells and candidate.error <= _MAX_ERROR_AFTER_REMOVAL:
+        if has_removed_cells and candidate.error <= _MAX_APPROXIMATION_ERROR:
             nearest = nearest or candidate._replace(stages=search.simplify_fit(stages))
             if source.counts:  # the stored normalisation is the one that was used
                 break
@@ -414,8 +418,9 @@ def _replay_pca(
             elif sum(isinstance(x, SelectGenes) for x in stages) == 1:
                 return None
         cells = stage.apply(cells)
-    max_error = _MAX_ERROR_AFTER_REMOVAL if is_approximate else ROUNDING_ERROR
-    if not np.linalg.norm(components.compute_residuals(cells)) <= max_error:
+    max_error = _MAX_APPROXIMATION_ERROR if is_approximate else ROUNDING_ERROR
+    variants = (components, replace(components, is_randomized=record.loadings is not None))
+    if not any(np.linalg.norm(x.compute_residuals(cells)) <= max_error for x in variants):
         return None
     if (found := components.confirm(cells, is_approximate=is_approximate)) is None:
         return None
