@@ -50,9 +50,11 @@ def test_page_has_a_section_for_each_result_and_only_internal_links(counts, tmp_
     scstab.tl.resolution_sweep(counts, resolutions=[0.5, 2], n_runs=3, **NO_PROGRESS)
     page = write_page(counts, tmp_path, sample="sample", condition="condition")
     assert list_section_ids(page) == [
-        *("findings", "perturbations", "boundaries", "composition", "markers"),
+        *("perturbations", "boundaries", "composition", "markers"),
         *("sweep-1", "snc-1", "methods"),
     ]
+    for paragraph in page.select("#boundaries > p:not(.note), #markers > p:not(.note)"):
+        assert page.main.text.count(paragraph.text) == 1
     targets = {f"#{element['id']}" for element in page.select("[id]")}
     urls = [element.get("href") or element["src"] for element in page.select("[href], [src]")]
     assert all(url in targets or url.startswith("data:") for url in urls)
@@ -112,7 +114,7 @@ def test_counts_say_what_they_count(adata, tmp_path, n_pcs, change):
     page = write_page(adata, tmp_path, min_jaccard=1)
     cells = read_rows(page.select_one("#clusters .table"))[0]
     runs = f"{len(n_pcs)} run{'s' * (len(n_pcs) > 1)}"
-    assert cells["Worst perturbation"] == f"recovered in 0 of {runs} with {change}"
+    assert f"recovered in 0 of {runs} with {change}." in page.select_one(".recovery").text
     assert re.search(rf" in \d of {len(n_pcs)} failed runs?$", cells["Most frequent failure"])
     assert page.select_one(".status b").text == "Not reproducible on fixed coordinates"
     assert page.h1.text == "Stability of leiden on fixed coordinates"

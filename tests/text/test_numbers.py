@@ -19,7 +19,7 @@ from support import make_cells, run_tool, with_expression
 import scstab
 from scstab import get
 from scstab._summary.opening import open_result
-from scstab._text.names import format_change, format_run
+from scstab._text.names import format_run
 
 SEEDS = range(8)
 NAMES = ["K" + "".join(letters) for letters in product(ascii_lowercase, repeat=2)]
@@ -285,9 +285,8 @@ class Case:
 
     def expect_cluster_evidence(self, name, text):
         row, sides = self.clusters.loc[name], self.sides[self.sides["cluster"] == name]
-        tokens = [name, row.n_recovered, row.n_runs]
         named = pd.concat([sides[sides["other"].isin(self.list_partners(name))], sides])[:1]
-        tokens += list(named["other"][named["evidence"] != "distinct"])
+        tokens = list(named["other"][named["evidence"] != "distinct"])
         tokens += self.list_artefact_tokens(name, text) if row.artefact else []
         tokens += self.list_action_tokens(name)
         if row.action == "keep":
@@ -495,25 +494,19 @@ def list_composition_tokens(row):
 def check_overview(case, page):
     check_finding(case, " ".join(paragraph.text for paragraph in page.select("#answer p")))
     for item in page.select("#findings li"):
-        if item.text != page.select_one("#composition > p").text:  # checked with its section
-            check_finding(case, item.text)
+        check_finding(case, item.text)
     element = page.select_one("[data-table=clusters]")
     check_table(
         element,
         case.clusters,
         lambda row: [
-            *(row.cluster, row.n_recovered, row.n_runs, *case.list_action_tokens(row.cluster)),
-            *list_failure_count_tokens(row),
-            *(*list_worst_tokens(row), *list_control_tokens(row), row.size),
+            *(row.cluster, row.n_recovered, row.n_runs, *list_failure_count_tokens(row)),
+            *(*list_control_tokens(row), *case.list_action_tokens(row.cluster), row.size),
         ],
     )
     for cells, row in zip(read_rows(element), case.clusters.itertuples(), strict=True):
-        assert cells["Reproducible"] == ("yes" if row.reproducible else "no")
-        if row.n_recovered == row.n_runs:
-            assert not cells.get("Worst perturbation")
-        else:
-            name = format_change(case.result, row.worst_perturbation)
-            assert re.fullmatch(rf"recovered in .* runs? with {name}", cells["Worst perturbation"])
+        verdict = "yes" if row.reproducible else "no"
+        assert cells["Reproducible"] == verdict + " (borderline)" * row.borderline
 
 
 def check_outcomes(case, element, name, shares):

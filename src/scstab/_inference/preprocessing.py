@@ -126,7 +126,9 @@ def _find_uncorrected(stored: StoredData, use_rep: str) -> tuple[str, StoredComp
 def _recover_components(stored: StoredData, own: StoredComponents) -> StoredComponents | None:
     """Return the components that the loadings give, if others have been written over them."""
     # A matrix with negative values may be the input of PCA, which needs no search.
-    inputs = sorted(iterate_inputs(stored), key=lambda x: stored.matrices[x.slot].sample is not None)
+    inputs = sorted(
+        iterate_inputs(stored), key=lambda x: stored.matrices[x.slot].sample is not None
+    )
     candidates = []
     for candidate in _iterate_candidates(stored, replace(own, is_overwritten=True), inputs):
         candidates.append(candidate)

@@ -207,14 +207,20 @@ class StageSearch:
         return best
 
 
-def mark_fitted[StageType: Stage](stage: StageType, names: Iterable[str] | None = None) -> StageType:
+def mark_fitted[StageType: Stage](
+    stage: StageType, names: Iterable[str] | None = None
+) -> StageType:
     """Mark ``names``, or every parameter, as fitted if it is set or reported, and else as inferred."""
-    inferred = replace(stage, sources=dict.fromkeys(stage.parameters, Source.INFERRED) | dict(stage.sources))
+    inferred = replace(
+        stage, sources=dict.fromkeys(stage.parameters, Source.INFERRED) | dict(stage.sources)
+    )
     sources = dict(inferred.sources)
     for name in stage.parameters if names is None else names:
         marked = replace(inferred, sources={**inferred.sources, name: Source.FITTED})
         is_set = getattr(stage, name) != getattr(type(stage), name, None)
-        if sources[name] == Source.INFERRED and (is_set or marked.list_recipe_rows() != inferred.list_recipe_rows()):
+        if sources[name] == Source.INFERRED and (
+            is_set or marked.list_recipe_rows() != inferred.list_recipe_rows()
+        ):
             sources[name] = Source.FITTED
     return replace(stage, sources=sources)
 

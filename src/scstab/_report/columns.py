@@ -11,7 +11,6 @@ from .._text.columns import Column
 from .._text.names import (
     format_change,
     format_perturbation,
-    format_recovery,
     format_run,
     format_share,
     truncate_text,
@@ -32,29 +31,21 @@ class ColumnSets:
         self._format_perturbation = cache(partial(format_perturbation, summary.result))
         self.format_change = cache(partial(format_change, summary.result))
         self._cluster = Column(summary.noun.capitalize(), "cluster", links.format_name)
-        self._size = Column("Cells", "size")
         self._recovered = Column("Recovered in", "n_recovered n_runs", _format_runs)
-        self._reproducible = Column("Reproducible", "reproducible", _format_verdict)
         self._failure = Column(
             "Most frequent failure", " ".join(_FAILURE_KEYS), self._format_failure
-        )
-        self._worst_perturbation = Column(
-            "Worst perturbation",
-            "worst_perturbation worst_n_recovered worst_n_runs",
-            lambda name, count, total: format_recovery(count, total, self.format_change(name)),
         )
 
     def list_cluster_columns(self) -> list[Column]:
         return [
             self._cluster,
-            self._reproducible,
+            Column("Reproducible", "reproducible borderline", _format_verdict),
             self._recovered._replace(format_cell=_format_runs_with_bar),
+            self._failure,
+            Column("Recovered in seed control", "control_recovery_rate n_controls", _format_rate),
             Column("Weakest boundary", "evidence"),
             Column("Advice", "cluster", self._format_action),
-            self._failure,
-            self._worst_perturbation,
-            Column("Recovered in seed control", "control_recovery_rate n_controls", _format_rate),
-            self._size,
+            Column("Cells", "size"),
         ]
 
     def list_outcome_columns(self) -> list[Column]:
@@ -128,8 +119,9 @@ class ColumnSets:
         )
 
 
-def _format_verdict(is_reproducible: bool) -> str:
-    return "yes" if is_reproducible else Markup('<b class="failing">no</b>')
+def _format_verdict(is_reproducible: bool, is_borderline: bool) -> str:
+    verdict = "yes" if is_reproducible else Markup('<b class="failing">no</b>')
+    return verdict + (" (borderline)" if is_borderline else "")
 
 
 def _format_runs(count: int, total: int) -> str:

@@ -14,7 +14,7 @@ from .._core.states import ResultType
 from .._io.layout import list_result_keys
 from .._search.opening import find_majority_labels
 from .._search.summary import GridSearchSummary, SweepSummary
-from .._summary.findings import LIMITATION, build_findings
+from .._summary.findings import LIMITATION, build_findings, list_analysis_findings
 from .._summary.methods import format_methods
 from .._summary.result import ResultSummary
 from .._summary.snc import build_snc_table, open_snc
@@ -44,10 +44,14 @@ def build_stability_section(
     }
     colours = read_cluster_colours(summary.adata, result)
     analyses = [_build_analysis_section(summary, links, analysis) for analysis in summary.analyses]
+    findings = build_findings(summary, links.format_name)
+    details = [*findings.details, *findings.omitted_details, LIMITATION]
+    analysis_findings = list_analysis_findings(summary, links.format_name)
     return {
         "summary": summary,
-        "findings": build_findings(summary, links.format_name),
-        "limitation": LIMITATION,
+        "findings": findings,
+        # The findings of an analysis open its own section.
+        "details": [detail for detail in details if detail not in analysis_findings],
         "cluster_table": build_table(
             "clusters", list_records(summary.cluster_table), columns.list_cluster_columns()
         ),

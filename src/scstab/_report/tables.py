@@ -59,7 +59,7 @@ def build_table(
     return Table(
         name,
         [column.heading for column in columns],
-        [_select_class(column, shown) for column in columns],
+        [_select_class(column, shown, cells[column]) for column in columns],
         list(zip(*(cells[column] for column in columns), strict=True)),
         len(records) - len(shown),
         [format_csv_line(shown[0]), *(format_csv_line(record.values()) for record in shown)],
@@ -76,11 +76,10 @@ def build_full_table(name: str, table: pd.DataFrame) -> Table | None:
     return build_table(name, records, columns)
 
 
-def _select_class(column: Column, records: Sequence[Record]) -> str | None:
-    key, *other_keys = column.keys.split()
-    if any(type(record.get(key)) in (int, float) for record in records):
+def _select_class(column: Column, records: Sequence[Record], cells: list[str]) -> str | None:
+    if any(type(record.get(column.keys.split()[0])) in (int, float) for record in records):
         return "number"
-    return "sentence" if other_keys else None
+    return "sentence" if any(len(cell.split(" ")) > 3 for cell in cells) else None
 
 
 def _format_heading(key: str) -> str:

@@ -43,6 +43,8 @@ def describe_recovery(
         control_runs = format_count(row["n_controls"], "run")
         control = f", and in {count_recovered_controls(row)} of {control_runs} of the seed control"
     yield f"It is {format_recovery(row['n_recovered'], row['n_runs'])}{control}."
+    if row["borderline"]:
+        yield "That is close to the threshold."
     if pd.notna(row["failure_mode"]):
         change = format_change(summary.result, row["worst_perturbation"])
         worst = format_recovery(row["worst_n_recovered"], row["worst_n_runs"], change)
@@ -64,7 +66,8 @@ def describe_boundaries(
     summary: ResultSummary, name: str, row: ClusterRow, format_name: NameFormatter
 ) -> Iterator[str]:
     """Give the advice on the cluster ``name``, and then the evidence for each of its boundaries."""
-    yield summary.boundaries.format_advice(name, format_name)
+    evidence = summary.boundaries.format_evidence(name, format_name)
+    yield f"{evidence[0].upper()}{evidence[1:]}."
     sides = summary.boundaries.sides
     sides = sides[sides["cluster"] == name]
     if len(sides) > 1:

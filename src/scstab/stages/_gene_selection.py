@@ -183,7 +183,9 @@ class SelectGenes(Stage):
             threshold = scores[select_highest(scores, self.n_top_genes)].min(initial=np.inf)
             is_tied = np.isclose(scores, threshold, rtol=_TIE_TOLERANCE, atol=0)
             # scanpy's flavors for counts break ties, and the others take all tied genes.
-            surplus = (expected & is_tied).sum() + (scores[~is_tied] > threshold).sum() - self.n_top_genes
+            surplus = (
+                (expected & is_tied).sum() + (scores[~is_tied] > threshold).sum() - self.n_top_genes
+            )
             if surplus == 0 or (surplus > 0 and self.flavor in DISPERSION_FLAVORS):
                 mismatches &= ~is_tied
         return mismatches

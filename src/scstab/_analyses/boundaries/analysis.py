@@ -32,7 +32,7 @@ _EVIDENCE_CLAUSES = {
     Evidence.UNDETERMINED: "its split from {other} is undetermined",
     Evidence.DISTINCT: "it is distinct from every adjacent {noun}",
 }
-_SIDES_NOTE = "Weakest first. Replication is the correlation between two halves of the genes."
+_SIDES_NOTE = "Replication is the correlation between two halves of the genes."
 _SECTION_NOTE = (
     "A split replicates if two disjoint halves of the genes order the cells of both {0}s in the "
     "same way (q < 0.05). It is then distinct if the density of cells dips between them, "
@@ -59,22 +59,28 @@ class BoundaryAnalysis(ClusterEvidence, Analysis):
 
     def format_advice(self, name: str, format_name: NameFormatter) -> str:
         """Return one sentence: is the cluster reproducible, is it real, and what to do."""
-        noun, row, advice = self.context.noun, self._recovery_rows[name], self.advice[name]
+        noun, row = self.context.noun, self._recovery_rows[name]
         verdict = f"{'not ' * (not row['reproducible'])}reproducible {self.context.result.scope}"
         recovery = format_recovery(row["n_recovered"], row["n_runs"])
-        sides = self.side_records.get(name, [])
+        return (
+            f"{noun.capitalize()} {format_name(name)} is {verdict.strip()} "
+            f"({'borderline: ' * row['borderline']}{recovery}); "
+            f"{self.format_evidence(name, format_name)}."
+        )
+
+    def format_evidence(self, name: str, format_name: NameFormatter) -> str:
+        """Return the clauses of ``format_advice`` that follow the recovery."""
+        sides, advice = self.side_records.get(name, []), self.advice[name]
         # The boundary that the advice concerns, or else the weakest.
         side = min(sides, key=lambda side: side["other"] not in advice.partners, default=None)
         clauses = [
-            f"{noun.capitalize()} {format_name(name)} is {verdict.strip()} "
-            f"({'borderline: ' * row['borderline']}{recovery})",
             self._describe_side(side, format_name),
             *([self.artefacts[name].description] if name in self.artefacts else []),
         ]
         action = self.format_action(name, format_name)
         if advice.action == "keep" and side and side["evidence"] == Evidence.UNSUPPORTED:
             action += f", but do not report it as distinct from {format_name(side['other'])}"
-        return f"{'; '.join(clauses)}: {action}."
+        return f"{'; '.join(clauses)}: {action}"
 
     def _describe_side(self, side: Record | None, format_name: NameFormatter) -> str:
         noun = self.context.noun
