@@ -8,6 +8,7 @@ import statsmodels.api as sm
 from anndata.acc import A
 from claims import add_remnant_runs, find_cluster, find_match, make_planted_cells
 from legibility import assert_legible, words
+from report_page import write_page
 from scipy import stats
 from sklearn.cluster import KMeans
 from support import (
@@ -332,7 +333,7 @@ def test_findings_do_not_count_untested_runs_as_not_significant(cells):
     cluster = find_cluster(cells, "enriched")
     add_remnant_runs(cells, cluster)
     assert get_composition(cells).loc[cluster, "n_absent"] == 2
-    assert "not testable in 2 runs" in scstab.get.methods(cells, results=True, **DESIGN)
+    assert "not testable in 2 more" in scstab.get.methods(cells, results=True, **DESIGN)
 
 
 def test_pooled_control_is_the_seed_control_alone(counts):
@@ -501,6 +502,21 @@ def test_sentence_and_plot_have_the_direction_of_the_fit(condition, direction):
     top_interval = ax.collections[0].get_segments()[0][:, 0]
     table = get_composition(adata, **design).sort_values("log2_fold", ascending=False)
     assert top_interval[0] == pytest.approx(table["log2_fold_lower"].iloc[0])
+
+
+def test_boolean_condition_is_named_and_every_count_of_runs_is_labelled(cells, tmp_path):
+    cells.obs["untreated"] = cells.obs["condition"] == "control"
+    design, cluster = DESIGN | {"condition": "untreated"}, find_cluster(cells, "enriched")
+    merged = cells.obs["leiden"].astype(str).replace(cluster, find_cluster(cells, "other"))
+    scstab.tl.compare(cells, "leiden", partitions=merged.astype("category").to_frame())
+    row = get_composition(cells, **design).loc[cluster]
+    page = write_page(cells, tmp_path, **design)
+    assert (
+        f"Higher with untreated = False: cluster {cluster} (significant in "
+        f"{row['n_significant']}/11 runs; the cluster itself is not recovered in 1)"
+    ) in page.select_one("#composition > p").text
+    details = page.select_one(".cluster:has([data-table$=composition])").text
+    assert "The fold change is untreated = True over untreated = False." in details
 
 
 def test_subset_is_flagged_as_stale(cells):

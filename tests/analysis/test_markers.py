@@ -202,6 +202,24 @@ def test_annotation_label_without_a_cluster_has_its_true_markers(cells):
     assert set(rows["n_not_recovered"]) == {10}
 
 
+def test_methods_name_the_cells_that_a_subcluster_is_compared_with(cells, log):
+    scstab.tl.markers(cells)
+    assert "against all other cells)" in scstab.get.methods(cells)
+    cells.obs["partial"] = cells.obs["leiden"].where(cells.obs["kind"] != "other")
+    scstab.tl.markers(cells, annotation="partial")
+    assert "against all other labelled cells)" in scstab.get.methods(cells)
+
+    restriction = ("leiden", [parent := find_cluster(cells, "continuum")])
+    add_leiden(cells, resolution=0.3, restrict_to=restriction)
+    sc.tl.rank_genes_groups(cells, "leiden_R", method="wilcoxon")
+    scstab.tl.set_reference(cells, "leiden_R", restrict_to=restriction)
+    scstab.tl.seed(cells, "leiden_R", n_runs=2, progress=False)
+    scstab.tl.markers(cells, "leiden_R")
+    expected = f"against all other cells in the parent cluster {parent} of 'leiden')"
+    assert expected in scstab.get.methods(cells, "leiden_R")
+    assert "so their ranks differ" in log.text
+
+
 def test_marker_sentence_has_the_counts_of_the_table(cells):
     add_remnant_runs(cells, find_cluster(cells, "enriched"))
     table = compute_marker_table(cells, n_genes=8, within=10)

@@ -123,6 +123,27 @@ def study(adata):
     return anndata.AnnData(counts.astype("f4"), adata.obs, layers=layers, **slots)
 
 
+def test_differential_expression_is_checked_before_the_runs_and_equals_library(
+    study, skip_drawing, tmp_path, capsys
+):
+    study.obs["all"] = "cell"
+    study.write_h5ad(tmp_path / "study.h5ad")
+    flags = "--sample library --condition time --differential-expression --reference leiden"
+    command = [str(tmp_path / "study.h5ad"), "--out", str(tmp_path), *SEED_ONLY, *flags.split()]
+    with patch.object(job.tl, "stability", side_effect=AssertionError):
+        assert main([*command, "--annotation", "time"]) == 1
+        assert "No cluster can be tested" in capsys.readouterr().err
+        assert main([*command, "--counts-layer", "log"]) == 1
+        assert "negative or fractional" in capsys.readouterr().err
+
+    assert main([*command, "--annotation", "all"]) == 0
+    assert "Within 1 label, " in capsys.readouterr().out
+    scstab.tl.stability(study, "leiden", perturbations="seed", progress=False)
+    scstab.tl.differential_expression(study, sample="library", condition="time", annotation="all")
+    expected = scstab.get.differential_expression(study).to_csv(lineterminator="\n")
+    assert (tmp_path / "differential_expression.csv").read_text(encoding="utf-8") == expected
+
+
 def test_marker_composition_and_merge_files_equal_library(study, skip_drawing, tmp_path, capsys):
     study.write_h5ad(tmp_path / "study.h5ad")
     command = [str(tmp_path / "study.h5ad"), "--out", str(tmp_path), *SEED_ONLY]

@@ -24,6 +24,7 @@ from .._io.fingerprints import compute_fingerprints
 from .._io.results import check_analysis_staleness, read_result
 from .._io.schema import RUN_SET_KEYS
 from .._io.slots import read_column, read_setting
+from .._text.names import describe_scored_cells
 from .interface import AnalysisContext
 
 
@@ -88,6 +89,13 @@ class StoredAnalysis:
     @property
     def matches_labels(self) -> bool:
         return self.annotation == self.context.result.annotation and self._labels is not None
+
+    @property
+    def scored_cells(self) -> str:
+        """A noun phrase for the cells that the tested labels cover."""
+        labels = self._result.labels if self._labels is None else self._labels
+        reference = replace(self._result.reference, labels=labels)
+        return describe_scored_cells(replace(self._result, reference=reference))
 
     @property
     def run_sets(self) -> RunSets:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from anndata import AnnData
 
+from .._analyses.differential_expression.pseudobulk import PseudobulkTest
 from .._analyses.markers.options import resolve_marker_options
 from .._core.arguments import validate_choice, validate_list, validate_seed
 from .._core.files import check_writable
@@ -13,7 +14,13 @@ from .._core.messages import ignore_duplicate_names
 from .._core.threads import resolve_thread_count
 from .._input.columns import read_labels, read_qc_column
 from .._input.design import read_design, read_samples
-from .._input.expression import map_gene_symbols, read_genes, read_var
+from .._input.expression import (
+    find_counts_source,
+    map_gene_symbols,
+    read_count_matrix,
+    read_genes,
+    read_var,
+)
 from .._input.representations import find_embedding_key
 from ..tl._options import validate_name
 from ..tl._stability import PERTURBATIONS
@@ -70,6 +77,18 @@ def check_columns(adata: AnnData, options: Namespace) -> None:
         read_qc_column(adata, column, "--qc")
     if options.condition is not None:
         read_design(adata, **select_options(options, DESIGN_FLAGS))
+
+
+def check_differential_expression(adata: AnnData, reference: str, options: Namespace) -> None:
+    source = find_counts_source(adata, options.counts_layer)
+    var, design = (
+        read_var(adata, source),
+        read_design(adata, **select_options(options, DESIGN_FLAGS)),
+    )
+    if options.gene_symbols is not None:
+        map_gene_symbols(var, options.gene_symbols)
+    tester = PseudobulkTest(read_count_matrix(adata, source), var.index, design)
+    tester.check_testable(read_labels(adata, options.annotation or reference, "reference"))
 
 
 def check_markers(adata: AnnData, reference: str, options: Namespace) -> None:

@@ -15,7 +15,13 @@ from .._summary.opening import open_result
 from .._summary.result import ResultSummary
 from ..tl._options import resolve_key
 from ..tl._recipe import resolve_reference_name
-from .checks import check_columns, check_markers, check_paths, check_values
+from .checks import (
+    check_columns,
+    check_differential_expression,
+    check_markers,
+    check_paths,
+    check_values,
+)
 from .console import print_summary
 from .h5ad import open_adata
 from .outputs import GRID_SEARCH_KEY, write_outputs
@@ -38,6 +44,8 @@ def run_job(options: Namespace) -> None:
             reference = open_grid_search(adata, GRID_SEARCH_KEY).settings["column"]
         if options.markers:
             check_markers(adata, reference, options)
+        if options.differential_expression:
+            check_differential_expression(adata, reference, options)
         key = resolve_key(adata, reference, options.key_added)
         _run_tools(adata, reference, key, options)
         summary = _summarize_result(adata, key, options)
@@ -82,6 +90,11 @@ def _run_tools(adata: AnnData, reference: str, key: str, options: Namespace) -> 
     )
     if options.markers:
         tl.markers(adata, key, **select_options(options, [*MARKER_FLAGS, "annotation", "n_jobs"]))
+    if options.differential_expression:
+        flags = [*DESIGN_FLAGS, "annotation", "gene_symbols", "n_jobs"]
+        tl.differential_expression(
+            adata, key, layer=options.counts_layer, **select_options(options, flags)
+        )
     if options.grid_search and options.n_clusters is None:
         _run_grid_search(adata, options, ["use_rep", "metric"])
 

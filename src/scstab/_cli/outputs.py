@@ -28,6 +28,7 @@ _DEFAULT_FILES = (
 )
 _FLAG_BY_OPTIONAL_FILE = {
     "markers.csv": "markers",
+    "differential_expression.csv": "differential_expression",
     "composition.csv": "condition",
     "grid_search.csv": "grid_search",
     "scored.h5ad": "write_h5ad",

@@ -48,6 +48,8 @@ _REQUIRED_FLAGS = {
     "groups": "condition",
     "paired_by": "condition",
     "covariates": "condition",
+    "differential_expression": "condition",
+    "counts_layer": "differential_expression",
     **dict.fromkeys(MARKER_FLAGS, "markers"),
 }
 
@@ -71,6 +73,8 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     if options.demo == (options.file is not None):
         parser.error("give one file, or --demo")
     for name, required in _REQUIRED_FLAGS.items():
+        if name == "gene_symbols" and options.differential_expression:
+            continue
         if getattr(options, name) is not None and getattr(options, required) in (None, False):
             parser.error(f"{format_flag(name)} needs {format_flag(required)}")
     if options.n_clusters is not None:
@@ -99,6 +103,15 @@ def build_parser() -> argparse.ArgumentParser:
 
     add = parser.add_argument_group("composition, as in scstab.get.composition").add_argument
     _add_flags(add, DESIGN_FLAGS)
+
+    add = parser.add_argument_group("genes, as in scstab.tl.differential_expression").add_argument
+    add(
+        "--differential-expression",
+        action="store_true",
+        default=None,
+        help="test each cluster's genes between the conditions, in every run",
+    )
+    add("--counts-layer", metavar="KEY", help="the raw counts; by default they are searched for")
 
     add = parser.add_argument_group("settings, as in scstab.tl.grid_search").add_argument
     add("--grid-search", action="store_true", help="also score a grid of PCs, k and resolutions")

@@ -201,3 +201,11 @@ def format_list(names: Iterable[str], noun: str = "", *, max_count: int = 15) ->
 
 def pluralize(noun: str, count: int) -> str:
     return noun if count == 1 else f"{noun}s"
+
+
+def describe_scored_cells(result: Result) -> str:
+    """Return a noun phrase for the cells that have a label in ``result``."""
+    if result.reference.restrict_to is not None:
+        column, categories = result.reference.restrict_to
+        return f"cells in the parent {format_list(categories, 'cluster')} of '{column}'"
+    return "labelled cells" if (result.labels.codes < 0).any() else "cells"

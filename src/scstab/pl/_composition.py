@@ -16,7 +16,7 @@ from .._input.accessors import SlotKey, accept_accessors
 from .._input.design import Design
 from .._summary.opening import open_result
 from . import _style
-from ._labels import format_reference, list_caveats, truncate_names, truncate_text
+from ._labels import append_scope, format_reference, list_caveats, truncate_names, truncate_text
 from ._layout import Panel, PlotResult, draw_figure, get_figure, show_or_return
 from ._style import BLACK, BLUE, GREY, LIGHT_GREY, SMALL, Kwargs, create_handle
 
@@ -87,7 +87,7 @@ def draw_composition(tested: Composition, result: Result, ax: Axes | None = None
         title += f": the {len(shown)} of {len(table):,} with the lowest q"
     legend = [create_handle(**style) for _, _, style in series]
     legend.append(create_handle(label="95% interval", ls="-", marker="", lw=0.6, color=BLACK))
-    panel = Panel(title, 3.2, _ROW_HEIGHT * (len(shown) + 0.2), draw, legend)
+    panel = Panel(append_scope(title, result), 3.2, _ROW_HEIGHT * (len(shown) + 0.2), draw, legend)
     return draw_figure([[panel]], list_caveats(result), ax)
 
 

@@ -13,7 +13,7 @@ from .._core.messages import format_count
 from .._input.accessors import SlotKey, accept_accessors
 from .._summary.opening import open_analysis
 from . import _style
-from ._labels import list_caveats, truncate_names, truncate_text
+from ._labels import append_scope, list_caveats, truncate_names, truncate_text
 from ._layout import Panel, PlotResult, draw_figure, show_or_return
 from ._style import BLACK, BLUE, GREY, LIGHT_GREY, RED, SMALL, Kwargs, create_handle
 
@@ -53,7 +53,7 @@ def differential_expression(
     name = validate_choice("cluster", str(cluster), list(stored.clusters.index))
     if reason := stored.clusters["reason"][name]:
         raise ValueError(f"cluster={name!r} was not tested: {reason}. Choose another cluster.")
-    panel = _create_volcano_panel(stored, name)
+    panel = _create_volcano_panel(stored, result, name)
     return show_or_return(
         draw_figure([[panel]], list_caveats(result, stored.staleness), ax), show, ax
     )
@@ -94,11 +94,17 @@ def draw_persistence(
     if len(table) < len(stored.clusters):
         title += f": the worst {len(table)} of {len(stored.clusters):,}"
     height = _ROW_HEIGHT * (len(table) + 0.2)
-    panel = Panel(title, 3.2, height, draw, [*legend, *handles] if has_control else legend)
+    panel = Panel(
+        append_scope(title, result),
+        3.2,
+        height,
+        draw,
+        [*legend, *handles] if has_control else legend,
+    )
     return draw_figure([[panel]], list_caveats(result, stored.staleness), ax)
 
 
-def _create_volcano_panel(stored: DifferentialExpression, name: str) -> Panel:
+def _create_volcano_panel(stored: DifferentialExpression, result: Result, name: str) -> Panel:
     genes = stored.gene_table.loc[name]
     is_significant = genes["q"] < stored.alpha
     fails = is_significant & ~genes["persists"]
@@ -133,4 +139,4 @@ def _create_volcano_panel(stored: DifferentialExpression, name: str) -> Panel:
         f"{stored.noun.capitalize()} {truncate_text(name, 30)}: {genes['persists'].sum():,} of "
         f"{format_count(is_significant.sum(), 'differential gene')} persist"
     )
-    return Panel(title, 3, 2.4, draw, legend, caption.strip())
+    return Panel(append_scope(title, result), 3, 2.4, draw, legend, caption.strip())

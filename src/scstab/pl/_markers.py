@@ -15,7 +15,7 @@ from .._core.arguments import validate_choice, validate_integer, validate_list
 from .._input.accessors import SlotKey, accept_accessors
 from .._summary.opening import open_analysis
 from . import _style
-from ._labels import list_caveats, measure_width, truncate_text
+from ._labels import append_scope, list_caveats, measure_width, truncate_text
 from ._layout import Panel, PlotResult, draw_figure, show_or_return
 from ._style import BLACK, GREY, LIGHT_GREY, PAGE_WIDTH, SMALL, Kwargs
 
@@ -74,7 +74,7 @@ def markers(
         panels.append(replace(panel, legend=()))
     rows = list(batched(panels, column_count, strict=False))
     caveats = list_caveats(result, stored.staleness)
-    title, legend = "" if ax else title, chart.create_legend()
+    title, legend = "" if ax else append_scope(title, result), chart.create_legend()
     axes = draw_figure(rows, caveats, ax, title=title, legend=legend, caption=_CAPTION)
     return show_or_return(axes, show, ax)
 

@@ -22,7 +22,7 @@ from ..._core.messages import format_count, join_words
 from ..._core.names import get_function_name
 from ..._input.design import Design, read_design
 from ..._text.columns import Column, format_ratio_of_tested_runs, format_value
-from ..._text.names import NameFormatter, format_list, truncate_text
+from ..._text.names import NameFormatter, describe_scored_cells, format_list, truncate_text
 from ..boundaries.analysis import load_boundaries
 from ..interface import Analysis, AnalysisContext, ReportSection, TableView
 from .shares import DEFAULT_TEST, Outcomes, Test, rerun_composition
@@ -162,7 +162,7 @@ class Composition(Analysis):
         return [" ".join(sentences)]
 
     def format_methods(self) -> str:
-        denominator = _describe_denominator(self.result)
+        denominator = f"each sample's {describe_scored_cells(self.result)}"
         terms = self.design.describe_terms()
         model = ", ".join(["quasi-binomial regression with Williams' (1982) weights", *terms])
         if self.test_name == DEFAULT_TEST:
@@ -232,13 +232,3 @@ def _format_clusters(rows: pd.DataFrame, noun: str, format_name: NameFormatter) 
 
 def _format_interval(lower: float, upper: float) -> str:
     return f"{format_value(lower)} to {format_value(upper)}"
-
-
-def _describe_denominator(result: Result) -> str:
-    if result.reference.restrict_to is not None:
-        column, categories = result.reference.restrict_to
-        parents = format_list(categories, "cluster")
-        return f"each sample's cells in the parent {parents} of '{column}'"
-    return (
-        "each sample's labelled cells" if (result.labels.codes < 0).any() else "each sample's cells"
-    )

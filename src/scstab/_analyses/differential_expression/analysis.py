@@ -230,7 +230,7 @@ class DifferentialExpression(Analysis):
         )
         if not self.matches_labels:
             note += f" These are the tests of other labels ('{self.labels_name}')."
-        title = "Differential genes, first those that do not persist"
+        title = "Differential genes"
         return ReportSection(
             "Does the differential expression persist?",
             [

@@ -12,6 +12,7 @@ from ..._analysis.matching import MatchedPartition, find_unrecovered, match_run
 from ..._analysis.recovery import Recovery
 from ..._analysis.result import Result
 from ..._analysis.run_sets import RunSets, adjust_p_values, build_run_sets
+from ..._core.labels import Labels
 from ..._core.messages import format_count
 from ..._core.threads import map_in_threads
 from ..._input.design import MIN_SAMPLES_PER_GROUP, Design, ModelMatrices
@@ -108,9 +109,26 @@ class PseudobulkTest:
             effects, _, p = fit_voom(counts, matrices, MAX_PRIOR_DFS[self.test])
         is_tested = ~np.isnan(p) & ~np.isnan(effects).any(axis=1)
         if not is_tested.any():
-            raise UntestableError("the test gave no p-value")
+            raise UntestableError("no p-value from the test")
         effects = np.column_stack([np.zeros(len(genes)), effects])
         return GeneResults(genes[is_tested], effects[is_tested], p[is_tested])
+
+    def check_testable(self, labels: Labels) -> None:
+        """Raise unless some cluster can be tested. The largest is tried first."""
+        codes, problems = np.where(self.design.codes < 0, -1, labels.codes), []
+        for code in np.argsort(
+            -np.bincount(codes + 1, minlength=len(labels.names) + 1)[1:], stable=True
+        ):
+            try:
+                self.test_sums(self.sum_counts(codes == code), self.count_cells(codes == code))
+            except UntestableError as reason:
+                problems.append(f"{labels.names[code]!r}, has {reason}")
+            else:
+                return
+        raise ValueError(
+            f"No cluster can be tested for differential expression. The largest, {problems[0]}. "
+            "Pass coarser labels as annotation=."
+        )
 
     def _describe_missing_samples(self, has_data: np.ndarray) -> str:
         design, cells = self.design, f"with at least {format_count(self.min_cells, 'cell')}"
@@ -156,6 +174,7 @@ def rerun_differential_expression(
 ) -> dict[str, Any]:
     """Return the tables and arrays of ``DifferentialExpression``, as they are stored."""
     labels, run_sets = result.labels, build_run_sets(result)
+    tester.check_testable(labels)
     partitions = [_match_clusters(result, run) for run in result.runs.index]
     outcomes = list(
         map_in_threads(
@@ -166,12 +185,6 @@ def rerun_differential_expression(
     )
     clusters = pd.DataFrame([outcome.row for outcome in outcomes]).assign(cluster=labels.order)
     genes = np.unique(np.concatenate([outcome.genes for outcome in outcomes]))
-    if not len(genes):
-        largest = clusters.loc[clusters["n_cells"].idxmax()]
-        raise ValueError(
-            f"No {result.noun} can be tested. The largest, {largest['cluster']!r}, has "
-            f"{largest['reason']}. Pass coarser labels as annotation=."
-        )
     count_type = np.min_scalar_type(len(partitions))
     arrays = {name: np.full((len(order), len(genes)), np.nan, "f4") for name in GENE_ARRAYS[:4]}
     arrays |= {name: np.zeros((len(order), len(genes)), count_type) for name in GENE_ARRAYS[4:6]}

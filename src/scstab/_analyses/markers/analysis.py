@@ -52,6 +52,8 @@ class Markers(Analysis):
     noun: str
     """``Result.noun`` of the tested labels."""
     labels_name: str
+    scored_cells: str
+    """The cells among which each cluster is compared with the rest."""
 
     @classmethod
     def load(cls, context: AnalysisContext) -> Self | None:
@@ -73,6 +75,7 @@ class Markers(Analysis):
             stored.find_unrecovered(not_recovered, table["cluster"]),
             stored.noun,
             stored.annotation or context.result.reference_name,
+            stored.scored_cells,
             staleness=stored.staleness,
             matches_labels=stored.matches_labels,
         )
@@ -137,9 +140,9 @@ class Markers(Analysis):
         subject = f"'{settings.annotation}' {self.noun}" if settings.annotation else self.noun
         return (
             f"The marker test ({_TEST_NAMES[settings.method]}{correction} on "
-            f"{settings.expression}, against all other cells) was repeated in every run on each "
-            f"{subject}'s best match; each of its top {settings.n_genes} genes counted as kept if "
-            f"it ranked within {settings.within}."
+            f"{settings.expression}, against all other {self.scored_cells}) was repeated in every "
+            f"run on each {subject}'s best match; each of its top {settings.n_genes} genes counted "
+            f"as kept if it ranked within {settings.within}."
         )
 
     def build_section(self, format_name: NameFormatter) -> ReportSection:

@@ -104,6 +104,12 @@ def resolve_marker_options(
     method, source = method or record.method, source or record.source
     if record.unsupported_setting or (record.method, record.source) != (method, source):
         return MarkerOptions(method, source, None)
+    if (labels.codes < 0).any():
+        logger.warning(
+            "uns[%r] compares each cluster with all other cells, and the markers compare it with "
+            "the other scored cells, so their ranks differ.",
+            record.key,
+        )
     alternatives = [
         other.key for other in records if (other.method, other.source) != (method, source)
     ]
