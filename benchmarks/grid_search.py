@@ -69,6 +69,7 @@ def measure_integration() -> None:
             adata,
             use_rep=["X_pca", "X_pca_harmony"],
             n_pcs=20,
+            embed="fixed",
             n_clusters=adata.obs[annotation].nunique(),
             batch=batch,
             annotation=annotation,
@@ -107,7 +108,7 @@ def compile_grid_search() -> None:
 def measure_speed() -> None:
     compile_grid_search()
     adata = load_dataset("melanoma_16k")
-    search = partial(scstab.tl.grid_search, adata, use_rep="X_pca", progress=False)
+    search = partial(scstab.tl.grid_search, adata, use_rep="X_pca", embed="fixed", progress=False)
     timings = [time_call(search) for _ in range(3)]
     table = scstab.get.grid_search(adata)
     loop = estimate_loop_seconds(adata, table)

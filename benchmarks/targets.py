@@ -167,7 +167,7 @@ def compare_with_scstability(name: str, target: float | None) -> None:
         "use_rep": get_representation_key(adata),
         "progress": False,
     }
-    run_sweep = partial(scstab.tl.resolution_sweep, null=False, **options)
+    run_sweep = partial(scstab.tl.resolution_sweep, null=False, embed="fixed", **options)
     run_scstability = partial(scstability.stability_sweep, n_boot=20, **options)
     seconds = measure_median_seconds(run_sweep, adata.copy, 3)
     scstability_seconds = measure_median_seconds(run_scstability, adata.copy, 1)

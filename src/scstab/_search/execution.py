@@ -1,6 +1,6 @@
-"""Turn settings into runs and references. No other module of a search executes anything."""
+"""Turn settings into pipelines, runs and references. No other module of a search runs them."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import groupby
@@ -11,20 +11,18 @@ from anndata import AnnData
 
 from .._analysis.boundaries import ClusteredGeometry
 from .._core.labels import Labels, encode_labels, to_numbered_categorical
-from .._core.messages import emit_warning, quote_names
+from .._core.messages import emit_warning, join_words, quote_names
 from .._core.recipe import GRAPH_PARAMETERS, NEIGHBOR_PARAMETERS, Parameter, Recipe
 from .._core.states import Reproduction, Source
 from .._execute.dataset import Dataset
-from .._execute.engines import assign_engines
+from .._execute.engines import FAST_ENGINE, assign_engines
 from .._execute.fast import get_full_graph
 from .._execute.preprocessing import compute_run_coordinates, select_top_genes
-from .._execute.runner import ProgressBar, execute_assigned
-from .._inference.preprocessing import infer_preprocessing
+from .._execute.runner import ProgressBar, execute_assigned, execute_runs
 from .._input.dataset import make_dataset
-from .._input.preprocessing import read_stored_data
 from .._kernels.neighbors import to_euclidean
-from .._runs.reference import Reference
-from .._runs.runs import Run, make_unchanged_run
+from .._runs.reference import Preprocessing, Reference
+from .._runs.runs import Run, derive_seed, make_unchanged_run
 from .._runs.subsamples import check_cell_count, draw_subsamples
 from ..metrics._contingency import ContingencyTable
 from ..stages._clustering import build_clustering
@@ -83,10 +81,25 @@ class Executor:
     """What all settings share, and their largest ``n_neighbors``, which sets the search depth."""
     dataset: Dataset
     options: SearchOptions
-    gene_pipelines: Mapping[str, Pipeline]
-    """By ``use_rep``, if ``n_top_genes`` is varied."""
-    _coordinates: dict[Any, np.ndarray] = field(default_factory=dict, init=False)
-    _datasets: dict[Any, Dataset] = field(default_factory=dict, init=False)
+    preprocessing: Mapping[str, Preprocessing] = field(default_factory=dict)
+    """By ``use_rep``, where a setting or the subsamples need it."""
+    is_refitted: bool = False
+    """Whether each subsample reruns the preprocessing."""
+    _datasets: dict[Hashable, Dataset] = field(default_factory=dict)
+
+    def add_preprocessing(
+        self, preprocessing: Mapping[str, Preprocessing], settings: Iterable[Setting]
+    ) -> Executor:
+        """Return an executor with ``preprocessing``, or raise if it cannot give ``settings``.
+
+        Fixed coordinates score higher, so no representation is refitted unless all are.
+        """
+        is_possible = all(entry.stages for entry in preprocessing.values())
+        is_refitted = is_possible and self.options.embed != "fixed"
+        executor = replace(self, preprocessing=preprocessing, is_refitted=is_refitted)
+        for setting in settings:
+            executor._build_preprocessing(setting)
+        return executor
 
     def cluster(self, settings: Sequence[Setting], seeds: Sequence[int]) -> list[list[Clustering]]:
         """Return the clusterings of all cells, as settings × seeds."""
@@ -99,12 +112,32 @@ class Executor:
     def rerun_on_subsamples(
         self, clusterings: Sequence[Clustering], progress: ProgressBar | None
     ) -> list[list[np.ndarray]]:
-        """Return the partitions, as clusterings × subsamples."""
-        runs = [
-            [self._create_run(setting, seed, reference, mask) for mask in self._subsamples]
-            for setting, seed, _, reference in clusterings
-        ]
-        return self._execute([clustering.setting for clustering in clusterings], runs, progress)
+        """Return the partitions, as clusterings × subsamples. Seeds are as in ``tl.subsample``."""
+        n_runs, fraction, random_state, *_ = self.options
+        seeds = [derive_seed(random_state, round(fraction * 1e9), index) for index in range(n_runs)]
+        runs = []
+        for setting, seed, _, reference in clusterings:
+            run = self._create_run(setting, seed, reference)
+            if self.is_refitted:
+                run = replace(run, pipeline=self._build_preprocessing(setting) | run.pipeline)
+            row = [replace(run, cell_mask=mask) for mask in self._subsamples]
+            if run.pipeline.is_random:
+                row = list(map(Run.reseed, row, seeds, strict=True))
+            runs.append(row)
+        settings = [clustering.setting for clustering in clusterings]
+        if not self.is_refitted:
+            return self._execute(settings, runs, progress)
+        # In one call, all runs with equal preprocessing of a subsample share its output.
+        n_pcs = max(setting.n_pcs for setting in settings)
+        dataset = replace(self.dataset, recipe=replace(self.dataset.recipe, n_pcs=n_pcs))
+        partitions = self._execute_runs([run for row in runs for run in row], dataset, progress)
+        return [[partitions[run] for run in row] for row in runs]
+
+    def get_batch_key(self, setting: Setting) -> Hashable:
+        """Return a key that is equal for settings that share work when scored together."""
+        return (
+            (setting.use_rep, setting.n_top_genes) if self.is_refitted else setting.coordinates_key
+        )
 
     def find_shared_parameters(
         self, settings: Sequence[Setting], user_clusterings: Sequence[Clustering]
@@ -126,16 +159,32 @@ class Executor:
         return {name: first[name] for name in NEIGHBOR_PARAMETERS if name not in differing}
 
     def get_coordinates(self, setting: Setting) -> np.ndarray:
-        """Return all columns of the setting's representation. Only the last one is cached."""
+        """Return all columns of the setting's representation."""
         if setting.n_top_genes is None:
             return self.dataset.read_coordinates(setting.use_rep, None)
-        if (key := (setting.use_rep, setting.n_top_genes)) not in self._coordinates:
-            self._coordinates.clear()
-            pipeline = select_top_genes(self.gene_pipelines[key[0]], key[1], self.dataset)
-            assert pipeline is not None
-            run = make_unchanged_run(pipeline)
-            self._coordinates[key] = compute_run_coordinates(run, self.dataset)
-        return self._coordinates[key]
+        run = make_unchanged_run(self._build_preprocessing(setting))
+        return compute_run_coordinates(run, self.dataset)
+
+    def describe_preprocessing(self) -> dict[str, str]:
+        """Return the stored parameters that say what the subsamples reran, and why not more."""
+        titles = {
+            use_rep: join_words(preprocessing.stages.list_titles())
+            for use_rep, preprocessing in self.preprocessing.items()
+            if self.is_refitted
+        }
+        if len(set(titles.values())) > 1:
+            titles = {use_rep: f"{text} for {use_rep}" for use_rep, text in titles.items()}
+        entries = sorted(self.preprocessing.values(), key=lambda entry: bool(entry.stages))
+        reasons = (entry.fixed_reason for entry in entries if self.options.embed != "fixed")
+        return {
+            "rerun_stages": "; ".join(dict.fromkeys(titles.values())),
+            "fixed_reason": next(filter(None, reasons), ""),
+        }
+
+    def list_columns(self) -> list[str]:
+        """Return the ``.obs`` columns that any setting reads."""
+        pipelines = [self._clustering, *(entry.stages for entry in self.preprocessing.values())]
+        return [column for pipeline in pipelines for column in pipeline.list_columns()]
 
     def build_geometry(self, clustering: Clustering) -> ClusteredGeometry:
         run = self._create_run(clustering.setting, 0, clustering.reference)
@@ -146,7 +195,7 @@ class Executor:
     def replace_cells(self, coordinates: np.ndarray, cells: np.ndarray, n_runs: int) -> Executor:
         """Return an executor on ``coordinates``, whose rows take the batches of ``cells``."""
         dataset = self.dataset.with_coordinates(coordinates, cells)
-        return Executor(self.parameters, dataset, self.options._replace(n_runs=n_runs), {})
+        return Executor(self.parameters, dataset, self.options._replace(n_runs=n_runs))
 
     def build_reference(self, name: str, clustering: Clustering, use_rep: str) -> Reference:
         """Return the reference of ``clustering``, whose coordinates are ``obsm[use_rep]``."""
@@ -158,10 +207,9 @@ class Executor:
         rerun = partition
         # Other tools rerun it with the kernels, and with a search depth that follows from its k.
         if self.options.engine == "scanpy" or setting.n_neighbors != self.parameters["n_neighbors"]:
-            dataset = self._get_dataset(setting)
             run = self._create_run(setting, seed)
-            assigned = assign_engines([run], "fast", False)
-            rerun = execute_assigned(assigned, replace(dataset, recipe=run.recipe), None)[run]
+            dataset = replace(self._get_dataset(setting), recipe=run.recipe)
+            rerun = execute_runs([run], FAST_ENGINE, dataset)[run]
         comparison = ContingencyTable(partition, rerun)
         return Reference(
             name,
@@ -170,6 +218,8 @@ class Executor:
             Reproduction.EXACTLY if comparison.is_identical else Reproduction.APPROXIMATELY,
             comparison.ari(),
             labelled_only=bool((partition < 0).any()),
+            # Without a fingerprint, the next tool keeps what was stated and checks the rest.
+            preprocessing=self.preprocessing.get(use_rep, Preprocessing())._replace(fingerprint=""),
         )
 
     @property
@@ -181,17 +231,31 @@ class Executor:
         n_runs, fraction, random_state, *_ = self.options
         return list(draw_subsamples(self.clustered_mask, fraction, n_runs, random_state))
 
-    def _create_run(
-        self,
-        setting: Setting,
-        seed: int,
-        reference: Reference | None = None,
-        cell_mask: np.ndarray | None = None,
-    ) -> Run:
-        values = {name: value for name, value in setting._asdict().items() if name != "n_top_genes"}
-        recipe = replace(self.dataset.recipe, **values, random_state=seed)
-        pipeline = build_clustering(reference.recipe if reference else recipe)
-        return Run("", "", "", pipeline, True, cell_mask)
+    @cached_property
+    def _clustering(self) -> Pipeline:
+        return build_clustering(self.dataset.recipe)
+
+    def _create_run(self, setting: Setting, seed: int, reference: Reference | None = None) -> Run:
+        """Return the run on all cells, from the setting's coordinates."""
+        neighbors, cluster = self._clustering.values()
+        use_rep, _, n_pcs, n_neighbors, resolution = setting
+        pipeline = self._clustering.replace(
+            neighbors=neighbors.replace(use_rep=use_rep, n_pcs=n_pcs, n_neighbors=n_neighbors),
+            cluster=cluster.replace(resolution=resolution, random_state=seed),
+        )
+        return make_unchanged_run(reference.recipe if reference else pipeline, rebuild=True)
+
+    def _build_preprocessing(self, setting: Setting) -> Pipeline:
+        stages, reason, *_ = self.preprocessing[setting.use_rep]
+        if setting.n_top_genes is None:
+            return stages
+        if (pipeline := select_top_genes(stages, setting.n_top_genes, self.dataset)) is None:
+            raise ValueError(
+                f"n_top_genes cannot be varied for {setting.use_rep!r}, because "
+                f"{reason or 'it did not start from expression values'}. Compute a "
+                "representation for each number of genes, and pass their names as use_rep=."
+            )
+        return pipeline
 
     def _get_dataset(self, setting: Setting) -> Dataset:
         """Return the dataset of the setting's coordinates. Only the last one is cached."""
@@ -213,50 +277,31 @@ class Executor:
         for _, group in groupby(range(len(runs)), lambda row: settings[row].graph_key):
             rows = list(group)
             batch = [run for row in rows for run in runs[row]]
-            assigned = assign_engines(batch, self.options.engine, False)
-            partitions |= execute_assigned(assigned, self._get_dataset(settings[rows[0]]), progress)
+            partitions |= self._execute_runs(batch, self._get_dataset(settings[rows[0]]), progress)
         return [[partitions[run] for run in row] for row in runs]
+
+    def _execute_runs(
+        self, runs: list[Run], dataset: Dataset, progress: ProgressBar | None
+    ) -> dict[Run, np.ndarray]:
+        return execute_assigned(assign_engines(runs, self.options.engine, False), dataset, progress)
 
 
 def is_comparable(reference: Reference, parameters: Mapping[str, Any]) -> bool:
     """Return whether ``reference`` is reproduced, on all cells and the graph kind of a search."""
     recipe, shared = reference.recipe, Recipe(**parameters)
     is_same_kind = all(recipe[name] == shared[name] for name in ("metric", *GRAPH_PARAMETERS))
-    is_complete = bool((reference.labels.codes >= 0).all())
+    is_complete = bool((reference.labels.codes >= 0).all()) and not reference.custom_clustering
     return is_same_kind and is_complete and reference.reproduced != Reproduction.NO
 
 
 def create_executor(
     adata: AnnData,
     parameters: Mapping[str, Any],
-    settings: Iterable[Setting],
     options: SearchOptions,
     clustered_mask: np.ndarray | None = None,
 ) -> Executor:
-    """Return the executor of ``settings``, or raise if the data cannot support one of them."""
+    """Return an executor on the stored coordinates, or raise if a subsample is too small."""
     mask = np.ones(adata.n_obs, bool) if clustered_mask is None else clustered_mask
     dataset = make_dataset(adata, Recipe(**parameters), mask, options.n_jobs)
     check_cell_count(dataset.recipe, round(options.fraction * mask.sum()), rebuild=True)
-    gene_counts = {
-        setting.use_rep: setting.n_top_genes for setting in settings if setting.n_top_genes
-    }
-    pipelines = {
-        use_rep: _infer_gene_pipeline(adata, use_rep, gene_count, dataset)
-        for use_rep, gene_count in gene_counts.items()
-    }
-    return Executor(parameters, dataset, options, pipelines)
-
-
-def _infer_gene_pipeline(
-    adata: AnnData, use_rep: str, max_gene_count: int, dataset: Dataset
-) -> Pipeline:
-    pipeline, reason, _ = infer_preprocessing(
-        read_stored_data(adata), use_rep, n_jobs=dataset.n_jobs
-    )
-    if select_top_genes(pipeline, max_gene_count, dataset) is None:
-        raise ValueError(
-            f"n_top_genes cannot be varied for {use_rep!r}, because "
-            f"{reason or 'it did not start from expression values'}. Compute a "
-            "representation for each number of genes, and pass their names as use_rep=."
-        )
-    return pipeline
+    return Executor(parameters, dataset, options)

@@ -6,7 +6,6 @@ No partition outlives its batch, so memory does not depend on the size of the gr
 
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import combinations, groupby
-from operator import attrgetter
 from typing import Any
 
 import numpy as np
@@ -108,7 +107,7 @@ def _iterate_scores(
     """Yield every setting's score. Searches add their cluster counts to ``reached_counts``."""
     options, requested = executor.options, [grid.n_clusters] if grid.n_clusters else []
     with ProgressBar("grid search", grid.setting_count * options.n_runs, options.progress) as bar:
-        for _, graphs in groupby(grid.graphs, attrgetter("coordinates_key")):
+        for _, graphs in groupby(grid.graphs, executor.get_batch_key):
             settings = []
             for graph in graphs:
                 if not (resolutions := grid.resolutions):

@@ -60,16 +60,18 @@ class SearchOptions(NamedTuple):
     fraction: float
     random_state: int
     engine: str
+    embed: str
     thresholds: RecoveryThresholds
     n_jobs: int | None
     progress: bool
 
-    def to_params(self) -> dict[str, float]:
+    def to_params(self) -> dict[str, float | str]:
         """Return the values that both searches store, under the names of their arguments."""
         return {
             "n_runs": self.n_runs,
             "fraction": self.fraction,
             "random_state": self.random_state,
+            "embed": self.embed,
             "min_jaccard": float(self.thresholds.min_jaccard),
             "min_recovery": float(self.thresholds.min_recovery),
         }

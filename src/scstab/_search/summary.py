@@ -50,7 +50,9 @@ class SearchSummary(ABC):
     @property
     def qualifier(self) -> str:
         """What the subsamples reran, which every verdict states."""
-        return "On fixed coordinates"
+        if not self.settings.get("rerun_stages"):
+            return "On fixed coordinates"
+        return f"With {'part of ' if self.settings['fixed_reason'] else ''}the preprocessing rerun"
 
     @property
     def answer(self) -> str:
@@ -62,9 +64,15 @@ class SearchSummary(ABC):
         return self.table[self.table["present"]]
 
     def _describe_subsamples(self) -> str:
+        stages, reason = self.settings.get("rerun_stages"), self.settings.get("fixed_reason")
+        preprocessing = (
+            f"each with a rerun of {stages}" if stages else "with the coordinates held fixed"
+        )
+        if reason:
+            preprocessing += f" ({'the rest was fixed, ' if stages else ''}because {reason})"
         return (
             f"{format_count(self.settings['n_runs'], 'subsample')} of "
-            f"{100 * self.settings['fraction']:.4g}% of the cells, with the coordinates held fixed"
+            f"{100 * self.settings['fraction']:.4g}% of the cells, {preprocessing}"
         )
 
 

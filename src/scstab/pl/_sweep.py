@@ -190,6 +190,8 @@ def _draw_nodes(
         for node, text in zip(nodes, row_texts, strict=False):
             background = fills[node] if is_inside else "white"
             _style.add_cell_text(ax, x[node], row + offset, text, background)
+            if not is_inside:  # Branches would cross the name.
+                ax.texts[-1].set_bbox({"fc": "white", "ec": "none", "pad": 0})
 
 
 def _fit_names(names: list[str], width: float) -> list[str]:

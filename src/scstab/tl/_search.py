@@ -1,14 +1,11 @@
 """Choose a resolution, or the representation, the PCs, k and the resolution together."""
 
-import warnings
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from inspect import signature
-from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, Literal
 
-import numpy as np
 import pandas as pd
 from anndata import AnnData
 
@@ -25,14 +22,12 @@ from .._core.arguments import (
     validate_seed,
     validate_string,
 )
-from .._core.labels import Labels
 from .._core.messages import emit_warning, logger, quote_names
-from .._core.recipe import Parameters, Restriction
-from .._core.states import Reproduction, ResultType, Store
+from .._core.states import ResultType, Store
 from .._core.threads import resolve_thread_count
 from .._execute.engines import ENGINE_NAMES
 from .._input.accessors import SlotKey, accept_accessors
-from .._input.columns import read_labels, restrict_labels
+from .._input.columns import read_labels
 from .._io.commit import check_slots_free, check_writable_adata, validate_key
 from .._io.entries import find_result_key, read_entry, read_user_params
 from .._io.fingerprints import check_staleness, compute_fingerprints
@@ -43,23 +38,16 @@ from .._reference.context import validate_restriction, validate_stated_parameter
 from .._runs.runs import check_run_count
 from .._runs.subsamples import SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT
 from .._search.execution import (
-    LEIDEN_PARAMETERS,
     Clustering,
     Executor,
     create_executor,
-    is_comparable,
 )
 from .._search.grid import read_row_setting, recompute_row, run_grid_search
 from .._search.settings import (
     GRID_RUN_COUNT,
-    SWEEP_RESOLUTIONS,
     GridArguments,
     SearchOptions,
-    Setting,
-    add_user_value,
-    find_user_clustering,
     resolve_grid,
-    round_resolution,
 )
 from .._search.storage import (
     check_inputs_not_replaced,
@@ -69,7 +57,14 @@ from .._search.storage import (
 )
 from .._search.sweep import MIN_SHARE, SweepRule, run_sweep
 from ._options import validate_store
-from ._recipe import resolve_knn_parameters, resolve_reference
+from ._search_input import (
+    SweepInput,
+    add_preprocessing,
+    resolve_parameters,
+    resolve_partitions,
+    resolve_resolutions,
+    resolve_user_clustering,
+)
 
 
 @accept_accessors
@@ -90,6 +85,7 @@ def resolution_sweep(
     min_recovery: float = MIN_RECOVERY,
     min_share: float = MIN_SHARE,
     margin: float | None = None,
+    embed: Literal["auto", "standard", "fixed"] = "auto",
     engine: str = "auto",
     key_added: str = "resolution_sweep",
     store: str | None = None,
@@ -130,6 +126,9 @@ def resolution_sweep(
     margin
         If given, the median ARI must also exceed the null's by this much, or by three quarters of
         the distance to 1 if that is less.
+    embed
+        ``"auto"`` reruns the preprocessing on each subsample, if it can for every representation.
+        ``"standard"`` raises if it cannot. ``"fixed"`` keeps the stored coordinates.
     engine
         ``"scanpy"`` clusters with scanpy, and the others with scstab's kernels.
     key_added
@@ -171,7 +170,7 @@ def resolution_sweep(
     validate_key("key_added", key_added)
     validate_store(store)
     options = _validate_options(
-        n_runs, fraction, random_state, engine, min_jaccard, min_recovery, n_jobs, progress
+        n_runs, fraction, random_state, engine, embed, min_jaccard, min_recovery, n_jobs, progress
     )
     rule = SweepRule(
         validate_proportion("min_share", min_share),
@@ -188,14 +187,14 @@ def resolution_sweep(
     input_columns = [*columns, restriction[0]] if restriction else columns
     check_inputs_not_replaced(adata, key_added, ResultType.SWEEP, input_columns)
     if not columns:
-        sweep_input = _resolve_resolutions(adata, resolutions, stated, restriction, options)
+        sweep_input = resolve_resolutions(adata, resolutions, stated, restriction, options)
     elif conflicting := ["resolutions", *stated] if resolutions else list(stated):
         raise ValueError(
             f"Each of partitions= is scored under its recipe, so omit {quote_names(conflicting)}. "
             "To state a column's recipe, call scstab.tl.set_reference first."
         )
     else:
-        sweep_input = _resolve_partitions(adata, columns, restriction, options)
+        sweep_input = resolve_partitions(adata, columns, restriction, options)
     return _sweep_and_save(adata, key_added, sweep_input, rule, store, copy)
 
 
@@ -217,6 +216,7 @@ def grid_search(
     fraction: float = SUBSAMPLE_FRACTION,
     min_jaccard: float = MIN_JACCARD,
     min_recovery: float = MIN_RECOVERY,
+    embed: Literal["auto", "standard", "fixed"] = "auto",
     engine: str = "auto",
     key_added: str = "grid_search",
     random_state: Seed = 0,
@@ -264,6 +264,9 @@ def grid_search(
         How many subsamples, and the share of cells in each.
     min_jaccard, min_recovery
         As in :func:`scstab.get.clusters`.
+    embed
+        ``"auto"`` reruns the preprocessing on each subsample, if it can for every representation.
+        ``"standard"`` raises if it cannot. ``"fixed"`` keeps the stored coordinates.
     engine
         ``"scanpy"`` clusters with scanpy, and the others with scstab's kernels.
     key_added
@@ -300,7 +303,7 @@ def grid_search(
     check_writable_adata(adata, copy)
     validate_key("key_added", key_added)
     options = _validate_options(
-        n_runs, fraction, random_state, engine, min_jaccard, min_recovery, n_jobs, progress
+        n_runs, fraction, random_state, engine, embed, min_jaccard, min_recovery, n_jobs, progress
     )
     validate_size = partial(validate_integer, lowest=2)
     arguments = GridArguments(
@@ -323,14 +326,15 @@ def grid_search(
     }
     check_inputs_not_replaced(adata, key_added, ResultType.GRID_SEARCH, columns.values())
     stated = validate_stated_parameters(use_rep=next(iter(arguments.use_rep), None), metric=metric)
-    parameters = _resolve_parameters(adata, stated)
-    user = _resolve_user_clustering(adata, parameters, options)
+    parameters = resolve_parameters(adata, stated)
+    user = resolve_user_clustering(adata, parameters, options)
     arguments = arguments._replace(use_rep=arguments.use_rep or [parameters["use_rep"]])
     grid = resolve_grid(adata, arguments, user.setting if user else None, fraction)
     del parameters["use_rep"], parameters["n_pcs"]
     parameters["n_neighbors"] = max(graph.n_neighbors for graph in grid.graphs)
 
-    executor = create_executor(adata, parameters, grid.graphs, options)
+    executor = create_executor(adata, parameters, options)
+    executor = add_preprocessing(adata, executor, grid.graphs, [user] if user else [])
     table = run_grid_search(executor, grid, user, label_codes)
     params = {
         "recipe": parameters,
@@ -340,12 +344,19 @@ def grid_search(
         "engine": engine,
         **columns,
         **options.to_params(),
+        **executor.describe_preprocessing(),
     }
     # Under "random_state", it would be read as scanpy's record of the column's seed.
     params["seed"] = params.pop("random_state")
     if n_clusters is not None:
         params["row"] = int((table["selected"] & (table["n_clusters"] == n_clusters)).idxmax())
-    return _save_grid_search(adata, key_added, table, params, executor, user, copy)
+    fingerprints = compute_fingerprints(
+        adata,
+        labels=[*columns.values(), *executor.list_columns()],
+        representations=arguments.use_rep,
+    )
+    entry = {"table": table, "params": params}
+    return _save_grid_search(adata, key_added, entry, fingerprints, executor, user, copy)
 
 
 def _validate_options(
@@ -353,6 +364,7 @@ def _validate_options(
     fraction: float,
     random_state: Seed,
     engine: str,
+    embed: str,
     min_jaccard: float,
     min_recovery: float,
     n_jobs: int | None,
@@ -365,101 +377,11 @@ def _validate_options(
         validate_fraction("fraction", fraction),
         validate_seed(random_state),
         validate_choice("engine", engine, ENGINE_NAMES),
+        validate_choice("embed", embed, ("auto", "standard", "fixed")),
         RecoveryThresholds(min_jaccard, min_recovery),
         n_jobs,
         progress,
     )
-
-
-def _resolve_parameters(adata: AnnData, stated: Parameters) -> dict[str, Any]:
-    """Return the parameters of Leiden on a graph of the default graph's kind."""
-    parameters = resolve_knn_parameters(adata, stated)
-    return LEIDEN_PARAMETERS | {name: parameter.value for name, parameter in parameters.items()}
-
-
-def _resolve_user_clustering(
-    adata: AnnData, parameters: Mapping[str, Any], options: SearchOptions
-) -> Clustering | None:
-    """Return the user's clustering, if its checked recipe has the graph kind of ``parameters``."""
-    if (user := find_user_clustering(adata)) is None:
-        return None
-    try:
-        # A warning means that the labels contradict their records, so the setting is a guess.
-        with warnings.catch_warnings(action="error", category=UserWarning):
-            reference = resolve_reference(adata, user.column, "auto", options.n_jobs).reference
-        clustering = Clustering.from_reference(reference)
-    except (ValueError, UserWarning) as error:
-        logger.info("The search does not score %r. %s", user.column, error)
-        return None
-    return clustering if is_comparable(reference, parameters) else None
-
-
-class SweepInput(NamedTuple):
-    executor: Executor
-    settings: list[Setting]
-    """By ascending resolution."""
-    user_clusterings: list[Clustering]
-    restriction: Restriction | None
-    has_user_partitions: bool = False
-    """Whether the settings are those of ``partitions=``."""
-
-
-def _resolve_resolutions(
-    adata: AnnData,
-    resolutions: list[float],
-    stated: Parameters,
-    restriction: Restriction | None,
-    options: SearchOptions,
-) -> SweepInput:
-    if len(rounded := set(map(round_resolution, resolutions))) < len(resolutions):
-        raise ValueError("resolutions must differ within four significant digits, which name them.")
-    parameters = _resolve_parameters(adata, stated)
-    graph = Setting(parameters["use_rep"], None, parameters["n_pcs"], parameters["n_neighbors"])
-    all_cells = Labels(np.zeros(adata.n_obs, np.int32), ["all"], ["all"])
-    clustered_mask = restrict_labels(adata, all_cells, restriction).codes >= 0
-    executor = create_executor(adata, parameters, [graph], options, clustered_mask)
-    recorded, user = None if restriction else find_user_clustering(adata), None
-    if recorded and (not resolutions or round_resolution(recorded.resolution) in rounded):
-        user = _resolve_user_clustering(adata, parameters, options)
-    if not resolutions:
-        user_resolution = user.setting.resolution if user else recorded and recorded.resolution
-        resolutions = add_user_value(SWEEP_RESOLUTIONS, round_resolution(user_resolution or 0))
-    return SweepInput(
-        executor, graph.expand_resolutions(resolutions), [user] if user else [], restriction
-    )
-
-
-def _resolve_partitions(
-    adata: AnnData, columns: list[str], restriction: Restriction | None, options: SearchOptions
-) -> SweepInput:
-    """Return the input for the user's columns, or raise if they cannot be compared."""
-    resolve = partial(resolve_reference, engine=options.engine, n_jobs=options.n_jobs)
-    references = [resolve(adata, name, restrict_to=restriction).reference for name in columns]
-    for reference in references:
-        if reference.reproduced == Reproduction.NO:
-            raise ValueError(
-                f"The recipe of {reference.name!r} does not reproduce it, so subsamples would not "
-                "either. Remove it from partitions=, and score it with scstab.tl.subsample."
-            )
-        if not np.array_equal(reference.clustered_mask, references[0].clustered_mask):
-            raise ValueError(
-                f"{references[0].name!r} and {reference.name!r} are clusterings of different "
-                "cells. Sweep them in separate calls, each with its key_added=."
-            )
-    clusterings = list(map(Clustering.from_reference, references))
-    clusterings.sort(key=lambda clustering: clustering.setting.resolution)
-    for coarse, fine in pairwise(clusterings):
-        resolution = round_resolution(fine.setting.resolution)
-        if round_resolution(coarse.setting.resolution) == resolution:
-            raise ValueError(
-                f"{coarse.name!r} and {fine.name!r} both have resolution {resolution:g}. Remove "
-                "one from partitions=, or state its resolution with scstab.tl.set_reference."
-            )
-    settings, first = [clustering.setting for clustering in clusterings], references[0]
-    finest = next(reference for reference in references if reference.name == clusterings[-1].name)
-    parameters = {name: parameter.value for name, parameter in finest.parameters.items()}
-    executor = create_executor(adata, parameters, settings, options, first.clustered_mask)
-    return SweepInput(executor, settings, clusterings, restriction or first.restrict_to, True)
 
 
 def _sweep_and_save(
@@ -480,6 +402,7 @@ def _sweep_and_save(
     shared = executor.find_shared_parameters(settings, user_clusterings)
     logger.info("Sweeping with %s.", ", ".join(f"{name}={shared[name]!r}" for name in shared))
 
+    executor = add_preprocessing(adata, executor, settings, user_clusterings)
     clusterings, entry = run_sweep(executor, settings, user_clusterings, rule)
     references = [
         (has_user_partitions and clustering.reference)
@@ -492,6 +415,7 @@ def _sweep_and_save(
         **shared,
         **rule._asdict(),
         **executor.options.to_params(),
+        **executor.describe_preprocessing(),
         "n_obs": adata.n_obs,
         "store": store,
         "user_partitions": has_user_partitions,
@@ -499,7 +423,7 @@ def _sweep_and_save(
     }
     if restriction:
         entry["params"]["restrict_to"], entry["params"]["restrict_to_categories"] = restriction
-    labels = [entry["params"].get("restrict_to"), executor.parameters.get("graph_batch")]
+    labels = [entry["params"].get("restrict_to"), *executor.list_columns()]
     fingerprints = compute_fingerprints(
         adata,
         labels=[*labels, *columns] if has_user_partitions else labels,
@@ -534,28 +458,30 @@ def _write_row(
         raise ValueError(f"row= reads the stored search, so omit {quote_names(conflicting)}.")
     if row >= len(table):
         raise ValueError(f"row must be between 0 and {len(table) - 1}, not {row}.")
-    if staleness := check_staleness(adata, entry["params"]["fingerprints"]):
+    if staleness := check_staleness(adata, fingerprints := entry["params"]["fingerprints"]):
         raise ValueError(staleness.format_warnings(key)[0])
-    options = options._replace(engine=params["engine"], fraction=params["fraction"])
-    executor = create_executor(adata, params["recipe"], [read_row_setting(table, row)], options)
+    options = options._replace(engine=params["engine"], fraction=params["fraction"], embed="fixed")
+    executor = create_executor(adata, params["recipe"], options)
+    executor = add_preprocessing(adata, executor, [read_row_setting(table, row)], [])
     is_user_row = params.get("user_clustering") and table["present"].iloc[row]
-    user = _resolve_user_clustering(adata, params["recipe"], options) if is_user_row else None
-    return _save_grid_search(adata, key, table, params | {"row": row}, executor, user, copy)
+    user = resolve_user_clustering(adata, params["recipe"], options) if is_user_row else None
+    entry = {"table": table, "params": params | {"row": row}}
+    return _save_grid_search(adata, key, entry, fingerprints, executor, user, copy)
 
 
 def _save_grid_search(
     adata: AnnData,
     key: str,
-    table: pd.DataFrame,
-    params: dict[str, Any],
+    entry: dict[str, Any],
+    fingerprints: Mapping[str, Any],
     executor: Executor,
     user_clustering: Clustering | None,
     copy: bool,
 ) -> AnnData | None:
-    """Save the search and, if ``params`` has a ``row``, that row's partition."""
-    partitions, coordinates = {}, {}
+    """Save the search and, if its parameters have a ``row``, that row's partition."""
+    params, partitions, coordinates = entry["params"], {}, {}
     if "row" in params:
-        clustering = recompute_row(executor, table, params["row"], user_clustering)
+        clustering = recompute_row(executor, entry["table"], params["row"], user_clustering)
         (column,), use_rep = reserve_columns(adata, key, [key]), clustering.setting.use_rep
         if column != key:
             emit_warning(
@@ -569,11 +495,6 @@ def _save_grid_search(
         reference = executor.build_reference(column, clustering, use_rep)
         # The user asked for this clustering, so tools find it without being given its name.
         partitions[column] = replace(reference, is_stated=True)
-        params = params | {"column": column, "row_use_rep": use_rep}
-    fingerprints = compute_fingerprints(
-        adata,
-        labels=[params.get("batch"), params.get("annotation"), params["recipe"].get("graph_batch")],
-        representations=table["use_rep"],
-    )
-    values = ResultType.GRID_SEARCH, {"table": table, "params": params}, fingerprints, partitions
+        params |= {"column": column, "row_use_rep": use_rep}
+    values = ResultType.GRID_SEARCH, entry, fingerprints, partitions
     return save_search(adata, key, *values, coordinates=coordinates, copy=copy)
