@@ -10,7 +10,7 @@ import numpy as np
 from anndata import AnnData
 
 from .._core.threads import resolve_thread_count
-from .._runs.runs import Run, group_runs, list_functions, make_unchanged_run
+from .._runs.runs import Run, group_by_graph, group_runs, list_functions, make_unchanged_run
 from ..stages._base import Stage
 from ..stages._cells import Cells
 from ..stages._expression import thin_matrix
@@ -195,8 +195,6 @@ def _preprocess_and_cluster(
         read_batches=None if batches is None else lambda _: first.select_cells(batches),
         is_single_use=True,
     )
-    if preprocessor.keeps_subsets:
-        dataset.share_cache(preprocessor.get_output(first, preprocessor.list_stages(first)).graphs)
     plain_runs = [
         replace(
             run,
@@ -209,8 +207,14 @@ def _preprocess_and_cluster(
         for run in runs
     ]
     labels: dict[Run, np.ndarray] = {}
-    for task in engine.create_tasks(plain_runs, dataset):
-        labels |= dict(zip(task.runs, task.function(task.runs, *task.shared), strict=True))
+    for group in group_by_graph(plain_runs):
+        # A copy has an empty cache, so only one graph is in memory.
+        dataset = replace(dataset, recipe=replace(group[0].recipe, obsp=None))
+        if preprocessor.keeps_subsets:
+            output = preprocessor.get_output(first, preprocessor.list_stages(first))
+            dataset.share_cache(output.graphs)
+        for task in engine.create_tasks(group, dataset):
+            labels |= dict(zip(task.runs, task.function(task.runs, *task.shared), strict=True))
     yield from map(labels.__getitem__, plain_runs)
 
 
