@@ -78,7 +78,9 @@ class StoredComponents:
         errors = np.linalg.norm(_center(projection) - self._centered, axis=0) / norms
         if (errors > ROUNDING_ERROR + (norms.min() / norms) ** _POWER_EXPONENT).any():
             return residuals
-        return _subtract(self._derive_loadings(cells), self._get_loadings(cells)[:, indices] * signs)
+        return _subtract(
+            self._derive_loadings(cells), self._get_loadings(cells)[:, indices] * signs
+        )
 
     def confirm(self, cells: Cells, *, is_approximate: bool = False) -> ConfirmedPCA | None:
         """Return the PCA of ``cells`` if a replay gives the stored components, in their order."""

@@ -146,7 +146,9 @@ def _select_rule(
     if not costs:
         return None
     stage = min(costs, key=costs.__getitem__)
-    exclude, include = (tuple(cells.var_names[mismatches[stage] & x]) for x in (~expected, expected))
+    exclude, include = (
+        tuple(cells.var_names[mismatches[stage] & x]) for x in (~expected, expected)
+    )
     edited = mark_fitted(replace(stage, exclude=exclude, include=include))
     return GeneRule(edited, len(exclude) + len(include), costs[stage])
 

@@ -140,7 +140,7 @@ def _recover_components(stored: StoredData, own: StoredComponents) -> StoredComp
         return None
     is_estimated = best.error > ROUNDING_ERROR
     cells = best.search.apply(
-        best.search.simplify_fit(best.stages) if is_estimated else best.stages
+        best.search.list_equivalents(best.stages)[0] if is_estimated else best.stages
     )
     max_error = _MAX_APPROXIMATION_ERROR if is_estimated else ROUNDING_ERROR
     if np.linalg.norm(own.compute_residuals(cells)) <= max_error:
@@ -236,8 +236,7 @@ def _infer_pca(stored: StoredData, key: str, components: StoredComponents) -> In
     for candidate in _iterate_candidates(stored, components, list(iterate_inputs(stored))):
         is_near = ROUNDING_ERROR < candidate.error <= _MAX_APPROXIMATION_ERROR
         if is_near and not is_modified and record.loadings is not None:
-            randomized = replace(components, is_randomized=True)
-            candidate = next(_iterate_candidates(stored, randomized, [candidate.source]))
+            candidate = _retry_as_randomized(candidate)
         source, search, stages = candidate
         if candidate.error <= ROUNDING_ERROR:
             stages = search.assign_sources(stages)
@@ -249,7 +248,7 @@ def _infer_pca(stored: StoredData, key: str, components: StoredComponents) -> In
             break
         has_removed_cells = is_modified and not components.is_centered
         if has_removed_cells and candidate.error <= _MAX_APPROXIMATION_ERROR:
-            nearest = nearest or candidate._replace(stages=search.simplify_fit(stages))
+            nearest = nearest or candidate._replace(stages=search.list_equivalents(stages)[0])
             if source.counts:  # the stored normalisation is the one that was used
                 break
     if nearest and (
@@ -257,6 +256,15 @@ def _infer_pca(stored: StoredData, key: str, components: StoredComponents) -> In
     ):
         return _complete_pipeline(stored, nearest, pca)
     return Inference(Pipeline(), reason, False)
+
+
+def _retry_as_randomized(candidate: _Candidate) -> _Candidate:
+    """Return a near candidate that matches within a randomized solver's tolerance, if any does."""
+    source, search, stages = candidate
+    components = replace(search.components, is_randomized=True)
+    tolerant = StageSearch(search.cells, components, search.evidence)
+    match = next(filter(tolerant.is_match, search.list_equivalents(stages)), None)
+    return candidate if match is None else _Candidate(source, tolerant, match)
 
 
 def _complete_pipeline(stored: StoredData, candidate: _Candidate, pca: ConfirmedPCA) -> Inference:

@@ -93,10 +93,10 @@ class StageSearch:
             stages = self._descend(self._select_best(reordered, fits))
         return stages
 
-    def simplify_fit(self, stages: Stages) -> Stages:
-        """Return the first of the shortest candidates whose error is near that of ``stages``."""
+    def list_equivalents(self, stages: Stages) -> list[Stages]:
+        """Return the candidates whose error is near that of ``stages``, the simplest first."""
         limit = _APPROXIMATION_MARGIN * self.compute_error(stages)
-        return min((x for x, error in self._errors.items() if error <= limit), key=len)
+        return sorted((x for x, error in self._errors.items() if error <= limit), key=len)
 
     def is_match(self, stages: Stages) -> bool:
         return self.compute_error(stages) <= ROUNDING_ERROR
@@ -124,7 +124,14 @@ class StageSearch:
         """Return the simplest equivalent of a match, with what the data say of each parameter."""
         rivals: dict[type[Stage], list[Stage]] = {}
         for stage_type in reversed(list(map(type, stages))):
-            matches = list(filter(self.is_match, self._iterate_alternatives(stages, stage_type)))
+            values = {key: getattr(stages[key[0]], key[1]) for key in _list_free_parameters(stages)}
+            alternatives = [
+                _set_values(
+                    x, {key: values[key] for key in values.keys() & _list_free_parameters(x)}
+                )
+                for x in self._iterate_alternatives(stages, stage_type)
+            ]
+            matches = list(filter(self.is_match, alternatives))
             stages = min([*matches, stages], key=len)
             rivals[stage_type] = [x for match in matches for x in match if type(x) is stage_type]
         described = []
@@ -165,15 +172,14 @@ class StageSearch:
             yield (*others[:index], candidate, *others[index:])
 
     def _iterate_fits(self, stages: Stages) -> Iterator[Stages]:
-        """Yield fits of ``stages`` and of its nearest alternatives, each from its best values."""
+        """Yield fits of ``stages`` and of its nearest alternatives."""
         candidates = [stages]
         for stage_type in self._types:
             if stage_type.position > SelectGenes.position:
                 candidates += self._iterate_alternatives(stages, stage_type)
-        initial: dict[Stages, Stages] = {}
-        for candidate in sorted(candidates, key=self.compute_error):
-            if keys := _list_free_parameters(candidate):
-                initial.setdefault(_set_values(candidate, dict.fromkeys(keys, 2.0)), candidate)
+        initial: dict[str, Stages] = {}  # candidates with the same error are equivalent
+        for candidate in sorted(filter(_list_free_parameters, candidates), key=self.compute_error):
+            initial.setdefault(f"{self.compute_error(candidate):.4g}", candidate)
         return map(self._fit_parameters, list(initial.values())[:_FITTED_CANDIDATE_COUNT])
 
     def _fit_parameters(self, stages: Stages) -> Stages:

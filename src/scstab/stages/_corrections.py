@@ -102,7 +102,7 @@ class Combat(Stage):
         object.__setattr__(self, "covariates", tuple(covariates))
 
     def apply(self, cells: Cells) -> Cells:
-        """scanpy's function is dense. Here the shifts are an offset, so sparse values stay sparse."""
+        """Scanpy's function is dense. Here the shifts are an offset, so sparse values stay sparse."""
         codes = encode_batches(cells.read_column(self.key))
         sizes = np.bincount(codes)
         if len(sizes) == 1:
