@@ -1,29 +1,85 @@
 """Find the Harmony stage that made a stored correction, and check a stated one.
 
-Harmony records nothing and is unseeded by default, so a candidate is judged by its error: the
-distance of its result from the stored one, relative to the norm of the stored correction.
+Harmony records nothing. Its last step regresses the batches out within soft clusters, which the
+corrected coordinates still show, so repeating that step ranks the columns without a run. Trial runs
+then fit the settings and confirm Harmony. Distances are relative to the norm of the correction.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+from functools import cached_property
+from itertools import combinations, compress
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from scipy.special import softmax
 
-from .._core.messages import quote_names
+from .._core.messages import emit_warning, quote_names
 from .._core.states import Source
-from .._core.threads import map_in_threads
+from .._core.threads import SERIAL_BLAS, map_in_threads
+from .._kernels.harmony import Design, find_centroids, normalize_rows
 from ..stages import Cells, Harmony
-from ..stages._harmony import encode_batches
+from ..stages._harmony import count_soft_clusters, encode_batches
 
-_TRIAL_COLUMN_COUNT = 4
+_PAIRED_COLUMN_COUNT, _SEARCHED_COLUMN_COUNT = 4, 8
+_MAX_DESIGN_SIZE = 500_000
+"""Candidates whose regression holds more numbers than this for each soft cluster are skipped."""
+_COLUMN_PENALTY = 0.001
+"""Each column adds this to the misfit, so that one without an effect is left out."""
+_MISFIT_TOLERANCE = 0.02
+"""Stated columns this near the lowest misfit are not contradicted."""
+_MAX_GROUP_SIZE, _MAX_DIRECTION_RATIO = 500, 1.1
+_IMPLEMENTATIONS: dict[bool, list[dict[str, Any]]] = {
+    False: [{}, {"flavor": "harmonypy2"}],
+    True: [
+        {"flavor": "harmony1", "max_iter_clustering": 20},  # harmonypy 0.0 and R's harmony 0.1
+        {"ridge_lambda": 1, "max_iter_clustering": 20},  # R's harmony 1.2
+        {"flavor": "harmonypy2", "ridge_lambda": 1},
+    ],
+}
+"""The usual settings, by whether their ridge penalty is constant."""
+_THETAS = (0, 0.5, 1, 2, 4, 6, 10)
+_RIDGE_LAMBDAS = (1, 3, 10, 30)
+_MAX_ROUND_COUNT = 30
 _TRIAL_SEEDS = (900, 901)
-_SEED_ERROR_FACTOR, _ERROR_MARGIN = 1.25, 0.1
-"""A match has an error of at most this factor times that between two seeds, plus the margin."""
+"""They avoid the small seeds that users choose."""
+_CHANGE_FACTOR = 1.1
+"""A search gains by chance, so each setting off its default must gain this factor: in the score,
+and in the error that confirms a Harmony that the user did not state."""
+_SEED_ERROR_FACTOR, _MARGIN, _SUBSET_MARGIN = 1.25, 0.1, 0.25
+"""A match's error is at most this factor times that between two seeds, plus a margin in quadrature.
+The margin is wider if cells were removed after Harmony, as uncentred input shows."""
+_SIZE_TOLERANCE = 0.1
+"""A match's correction has the stored norm to within this. Centring within clusters is larger."""
 _MAX_ERROR = 0.9
-"""Applying no correction has an error of 1, so a candidate near that explains nothing."""
+"""Applying no correction has an error of 1, so a stage near that explains nothing."""
 
 
+class _Trial(NamedTuple):
+    stage: Harmony
+    error: float
+    """The mean distance of two runs from the stored coordinates."""
+    seed_error: float
+    """The distance between those runs."""
+    penalty: float
+    is_match: bool
+    """Whether the stored coordinates could be a third run."""
+
+    @property
+    def score(self) -> float:
+        """The energy score, which unlike ``error`` does not favour runs that vary little."""
+        return self.error - self.seed_error / 2
+
+    @property
+    def is_final(self) -> bool:
+        """Whether the stored coordinates are as near as another seed's, with no fitted rounds."""
+        is_near = self.error <= 1.05 * self.seed_error
+        return is_near and self.is_match and self.stage.tol_harmony is None
+
+
+@SERIAL_BLAS
 def infer_harmony(
     uncorrected: np.ndarray,
     corrected: np.ndarray,
@@ -36,15 +92,20 @@ def infer_harmony(
     ``obs`` has the candidate columns for the same cells. If ``batch`` states some of them, the
     result is a stage on those, or a ``ValueError`` as from ``check_harmony``.
     """
-    correction = _StoredCorrection(uncorrected, corrected, obs, n_jobs)
-    sources = {"flavor": Source.FITTED, "theta": Source.ASSUMED}
+    correction = _StoredCorrection(uncorrected, corrected, obs, n_jobs, is_stated=bool(batch))
     if batch:
-        stage = correction.select_best([Harmony(batch), Harmony(batch, flavor="harmony1")])
-        return replace(correction.check_stage(stage), sources=sources)
-    found = correction.find_stage()
-    return found and replace(found, sources=sources | {"batch": Source.FITTED})
+        trial = correction.fit_settings(Harmony(batch).batch)
+        correction.check_trial(trial)
+    elif (found := correction.find_stage()) is None:
+        return None
+    else:
+        trial = found
+    fitted = ["flavor", *trial.stage._get_changed_settings(), *([] if batch else ["batch"])]
+    sources = {"theta": Source.ASSUMED} | dict.fromkeys(fitted, Source.FITTED)
+    return replace(trial.stage, sources=sources)
 
 
+@SERIAL_BLAS
 def check_harmony(
     stage: Harmony,
     uncorrected: np.ndarray,
@@ -53,75 +114,210 @@ def check_harmony(
     n_jobs: int | None = None,
 ) -> Harmony:
     """Return ``stage``, or raise if it contradicts the stored correction."""
-    return _StoredCorrection(uncorrected, corrected, obs, n_jobs).check_stage(stage)
+    correction = _StoredCorrection(uncorrected, corrected, obs, n_jobs, is_stated=True)
+    correction.check_trial(correction.run_trial(stage))
+    return stage
 
 
-@dataclass(frozen=True, eq=False)
 class _StoredCorrection:
     """Coordinates before and after an integration of unknown kind."""
 
-    uncorrected: np.ndarray
-    corrected: np.ndarray
-    obs: pd.DataFrame
-    n_jobs: int | None
-    _integrated: dict[Harmony, np.ndarray] = field(default_factory=dict, init=False)
+    def __init__(
+        self,
+        uncorrected: np.ndarray,
+        corrected: np.ndarray,
+        obs: pd.DataFrame,
+        n_jobs: int | None,
+        is_stated: bool = False,
+    ) -> None:
+        self.uncorrected = np.ascontiguousarray(uncorrected, np.float32)
+        self.corrected = np.ascontiguousarray(corrected, np.float32)
+        self.norm = float(np.linalg.norm(self.uncorrected - self.corrected)) or 1.0
+        self.obs, self.n_jobs, self.is_stated = obs, n_jobs, is_stated
+        is_centered = np.abs(uncorrected.mean(axis=0, dtype=float)).max() < 1e-4 * uncorrected.std()
+        self._margin = _MARGIN if is_centered else _SUBSET_MARGIN
+        self._cells = Cells(np.arange(len(obs)), obs, self.uncorrected)
+        self._misfits: dict[frozenset[str], tuple[float, bool]] = {}
+        self._trials: dict[Harmony, _Trial] = {}
 
-    def find_stage(self) -> Harmony | None:
-        obs = self.obs
-        names = [n for n in obs if obs[n].notna().all() and 1 < obs[n].nunique() < len(obs)]
-        ranked = sorted(names, key=self._compute_explained_variance, reverse=True)
-        ranked = ranked[:_TRIAL_COLUMN_COUNT]
-        if not ranked:
+    def find_stage(self) -> _Trial | None:
+        batch = [name for name in self.obs if name in self._best_columns]
+        if self._get_misfit(batch) > _MAX_ERROR or not self._depends_on_direction(batch):
             return None
-        best = self.select_best([Harmony(name) for name in ranked])
-        if not self._is_reproduced_by(best):
-            pairs = [Harmony([*best.batch, name]) for name in ranked if name not in best.batch]
-            best = self.select_best([*pairs, best.replace(flavor="harmony1")])
-        return best if self._is_reproduced_by(best) else None
+        trial = self.fit_settings(batch)
+        return trial if trial.is_match else None
 
-    def check_stage(self, stage: Harmony) -> Harmony:
-        if self._is_reproduced_by(stage):
-            return stage
-        error = self._compute_error(stage)
+    def _depends_on_direction(self, batch: list[str]) -> bool:
+        """Return whether neighbours by angle share a correction as well as those by distance do.
+
+        Harmony sees only a cell's direction. Where seeds differ much, a trial alone would not tell
+        it from a correction that is smoothed over distances.
+        """
+        errors = np.zeros(2)
+        for rows in self.obs.groupby(batch).indices.values():
+            rows = rows[:: math.ceil(len(rows) / _MAX_GROUP_SIZE)]
+            coordinates = self.corrected[rows]
+            shifts = self.uncorrected[rows] - coordinates
+            for index, points in enumerate((normalize_rows(coordinates), coordinates)):
+                distances = np.vecdot(points, points) - 2 * points @ points.T
+                np.fill_diagonal(distances, np.inf)
+                errors[index] += np.square(shifts - shifts[distances.argmin(axis=1)]).sum()
+        return bool(errors[0] <= _MAX_DIRECTION_RATIO**2 * errors[1])
+
+    def check_trial(self, stated: _Trial) -> None:
+        """Raise if other columns fit better or nothing is explained. Warn of other settings."""
+        batch = stated.stage.batch
         problem = (
-            f"The stage 'harmony' on {quote_names(stage.batch)} misses the stored correction by "
-            f"{error:.2f} of its norm"
+            f"The stage 'harmony' with batch={quote_names(batch)} misses the stored correction by "
+            f"{stated.error:.2f} of its norm, where two seeds differ by {stated.seed_error:.2f}"
         )
-        if (other := self.find_stage()) is not None and {*other.batch} != {*stage.batch}:
+        if (
+            self._get_misfit(batch) > self._get_misfit(self._best_columns) + _MISFIT_TOLERANCE
+            and (other := self.find_stage())
+            and other.score < stated.score
+        ):
             raise ValueError(
-                f"{problem}, and on {quote_names(other.batch)} by "
-                f"{self._compute_error(other):.2f}. Pass batch={list(other.batch)!r}."
+                f"{problem}. With {quote_names(other.stage.batch)} it misses by {other.error:.2f}. "
+                f"State {other.stage!r}."
             )
-        if error > _MAX_ERROR:
-            raise ValueError(f"{problem}. Pass your own integration as a Function stage.")
-        return stage
+        if stated.is_match:
+            return
+        fitted = self.fit_settings(batch)
+        advice = (
+            f"To match it, state {fitted.stage!r}."
+            if fitted.is_match
+            else "Pass your own integration as a Function stage."
+        )
+        if stated.error > _MAX_ERROR:
+            raise ValueError(f"{problem}. {advice}")
+        emit_warning(f"{problem}. The runs and their control include that difference. {advice}")
 
-    def select_best(self, candidates: Sequence[Harmony]) -> Harmony:
-        errors = list(map_in_threads(self._compute_error, candidates, self.n_jobs))
-        return candidates[int(np.argmin(errors))]
+    @cached_property
+    def _best_columns(self) -> set[str]:
+        """The best column or pair, after columns are added or dropped while the misfit falls."""
+        distinct: dict[bytes, str] = {}
+        for name in self.obs:
+            codes = pd.factorize(self.obs[name])[0]
+            if codes.min() == 0 and 0 < codes.max() < len(codes) / 2:
+                distinct.setdefault(codes.tobytes(), name)
+        names = sorted(distinct.values(), key=lambda name: self._get_misfit([name]))
+        pairs = map(set, combinations(names[:_PAIRED_COLUMN_COUNT], 2))
+        best, previous = min([set(names[:1]), *pairs], key=self._get_misfit), None
+        while best != previous:
+            neighbors = [best ^ {name} for name in names[:_SEARCHED_COLUMN_COUNT]]
+            best, previous = min([best, *neighbors], key=self._get_misfit), best
+        return best
 
-    def _is_reproduced_by(self, stage: Harmony) -> bool:
-        """Return whether the stored result is as near to ``stage``'s as another seed's is."""
-        if (error := self._compute_error(stage)) > _MAX_ERROR:
-            return False
-        seed_error = self._compute_error(stage, self._integrate(stage.reseed(_TRIAL_SEEDS[1])))
-        return error <= _SEED_ERROR_FACTOR * seed_error + _ERROR_MARGIN
+    def _get_misfit(self, names: Iterable[str]) -> float:
+        return self._fit_last_step(names)[0]
 
-    def _integrate(self, stage: Harmony) -> np.ndarray:
-        if stage not in self._integrated:
-            cells = stage.apply(Cells(np.arange(len(self.obs)), self.obs, self.uncorrected))
-            self._integrated[stage] = np.asarray(cells.coordinates)
-        return self._integrated[stage]
+    def _fit_last_step(self, names: Iterable[str]) -> tuple[float, bool]:
+        """Return the misfit of Harmony's last step, and whether a constant ridge fits it better.
 
-    def _compute_error(self, stage: Harmony, target: np.ndarray | None = None) -> float:
-        target = self.corrected if target is None else target
-        distance = np.linalg.norm(self._integrate(stage.reseed(_TRIAL_SEEDS[0])) - target)
-        return float(distance / np.linalg.norm(self.corrected - self.uncorrected))
+        The misfit is the sine of the angle between that step's correction and the stored one.
+        """
+        if (key := frozenset(names)) not in self._misfits:
+            self._misfits[key] = self._compute_misfit(sorted(key)) if key else (1, False)
+        return self._misfits[key]
 
-    def _compute_explained_variance(self, name: str) -> float:
-        """Return the adjusted R² of the correction on the batches of a column."""
-        codes = encode_batches(self.obs[name])
-        correction = pd.DataFrame(self.corrected - self.uncorrected)
-        residuals = correction - correction.groupby(codes).transform("mean")
-        residual_variance = np.square(residuals.to_numpy()).sum() / (len(codes) - codes.max() - 1)
-        return float(1 - residual_variance / correction.var().sum())
+    def _compute_misfit(self, names: list[str]) -> tuple[float, bool]:
+        codes = np.column_stack([encode_batches(self.obs[name]) for name in names])
+        level_counts = codes.max(axis=0) + 1
+        width = level_counts.sum() - level_counts.max() + self.corrected.shape[1]
+        if self.obs.groupby(names).ngroups * width > _MAX_DESIGN_SIZE:
+            return 1, False
+        design = Design(codes)
+        coordinates, memberships = self.uncorrected[design.order], self._memberships[design.order]
+        stored, misfits = (coordinates - self.corrected[design.order]) / self.norm, []
+        for is_constant in (False, True):
+            shifts = design.regress_batches(coordinates, memberships, is_constant, Harmony.alpha)[0]
+            cosine = np.vecdot(shifts, stored).sum(dtype=float)
+            cosine /= math.sqrt(np.vecdot(shifts, shifts).sum(dtype=float)) or 1
+            sine = math.sqrt(1 - np.clip(cosine, 0, 1) ** 2)
+            misfits.append((sine + _COLUMN_PENALTY * len(names), is_constant))
+        return min(misfits)
+
+    @cached_property
+    def _memberships(self) -> np.ndarray:
+        """The soft clusters of the corrected cells, without a diversity penalty."""
+        count, directions = count_soft_clusters(len(self.obs)), normalize_rows(self.corrected)
+        centroids = find_centroids(self.corrected, count, 0, np.random.default_rng(0))
+        for _ in range(4):
+            memberships = softmax(directions @ centroids.T * (2 / Harmony.sigma), axis=1)
+            centroids = normalize_rows(memberships.T @ directions)
+        return memberships
+
+    def fit_settings(self, batch: Sequence[str]) -> _Trial:
+        """Return the best trial, with the other kind of ridge penalty only if none matches."""
+        is_constant = self._fit_last_step(batch)[1]
+        best = self._search_settings(batch, is_constant)
+        if best.is_match or best.error > _MAX_ERROR:
+            return best
+        return _select_best([best, self._search_settings(batch, not is_constant)])
+
+    def _search_settings(self, batch: Sequence[str], is_constant: bool) -> _Trial:
+        trials = []
+        for settings in _IMPLEMENTATIONS[is_constant]:
+            trials.append(self._fit_rounds(Harmony(batch, **settings)))
+            if trials[-1].is_final:
+                break
+        best = self._descend(_select_best(trials), "theta", _THETAS, 2)
+        return self._descend(best, "ridge_lambda", _RIDGE_LAMBDAS, 1) if is_constant else best
+
+    def _descend(self, start: _Trial, name: str, values: Sequence[float], default: float) -> _Trial:
+        """Return the best trial, of those on each side of ``default`` while the score falls."""
+        index, best = values.index(default), start
+        for side in (values[index + 1 :], values[:index][::-1]):
+            previous = start
+            for value in side:
+                if best.is_final:
+                    return best
+                trial = self._fit_rounds(start.stage.replace(**{name: value}))
+                if trial.score >= previous.score:
+                    break
+                previous, best = trial, _select_best([best, trial])
+        return best
+
+    def _fit_rounds(self, stage: Harmony) -> _Trial:
+        """Return the trial of ``stage`` with its stopping rule, or a better number of rounds."""
+        stage = stage.replace(max_iter_harmony=Harmony.max_iter_harmony, tol_harmony=None)
+        if stage in self._trials:
+            return self._trials[stage]
+        runs = [stage.reseed(seed)._iterate_rounds(self._cells) for seed in _TRIAL_SEEDS]
+        results: dict[int, np.ndarray] = {}
+        trials: list[_Trial] = []
+        for count in range(1, _MAX_ROUND_COUNT + 1):
+            coordinates, is_last = zip(*map_in_threads(next, runs, self.n_jobs), strict=True)
+            results = dict(compress(enumerate(coordinates), is_last)) | results
+            fixed = stage.replace(max_iter_harmony=count, tol_harmony=-math.inf)
+            trials.append(self._compare(fixed, coordinates))
+            if len(results) == len(runs):
+                converged = self._compare(stage, results.values())
+                if converged.is_final or (count > 1 and trials[-1].score > 0.95 * trials[-2].score):
+                    break
+        return self._trials.setdefault(stage, _select_best([converged, *trials]))
+
+    def run_trial(self, stage: Harmony) -> _Trial:
+        def run_stage(seed: int) -> Any:
+            return stage.reseed(seed).apply(self._cells).coordinates
+
+        return self._compare(stage, map_in_threads(run_stage, _TRIAL_SEEDS, self.n_jobs))
+
+    def _compare(self, stage: Harmony, runs: Iterable[np.ndarray]) -> _Trial:
+        def measure(*pairs: tuple[np.ndarray, np.ndarray]) -> float:
+            return float(np.mean([np.linalg.norm(a - b) for a, b in pairs])) / self.norm
+
+        first, second = runs
+        error = measure((first, self.corrected), (second, self.corrected))
+        size = measure((first, self.uncorrected), (second, self.uncorrected))
+        seed_error = measure((first, second))
+        changes = (stage.theta != 2, stage.ridge_lambda not in (None, 1), bool(stage.tol_harmony))
+        penalty = _CHANGE_FACTOR ** sum(changes)
+        factor = _SEED_ERROR_FACTOR if self.is_stated else _SEED_ERROR_FACTOR / penalty
+        limit = min(math.hypot(factor * seed_error, self._margin), _MAX_ERROR)
+        is_match = error <= limit and abs(size - 1) <= _SIZE_TOLERANCE
+        return _Trial(stage, error, seed_error, penalty, is_match)
+
+
+def _select_best(trials: Iterable[_Trial]) -> _Trial:
+    return min(trials, key=lambda trial: (not trial.is_match, trial.score * trial.penalty))
