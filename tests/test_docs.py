@@ -151,6 +151,6 @@ def test_api_page_lists_every_public_name():
     listed = set(
         re.findall(r"scstab\.([\w.]+)", (ROOT / "docs/api.md").read_text(encoding="utf-8"))
     )
-    modules = ("tl", "get", "pl", "metrics", "datasets")
+    modules = ("tl", "get", "pl", "metrics", "stages", "datasets")
     public = {f"{module}.{name}" for module in modules for name in getattr(scstab, module).__all__}
     assert listed == public | set(scstab.__all__).difference(modules)

@@ -137,6 +137,12 @@ def test_stated_harmony_is_used_by_later_calls():
     assert "unknown" not in scstab.get.methods(adata)
 
 
+def test_default_methods_with_harmony_have_under_200_words():
+    adata = integrate(make_preprocessed(**STEPS), "donor")
+    run_tool("stability", adata)
+    assert len(scstab.get.methods(adata).split()) < 200
+
+
 def test_fitted_harmony_is_not_called_the_users():
     adata = run_tool("subsample", integrate(make_preprocessed(**STEPS), "donor"), copy=True)
     assert "original settings of Harmony are unknown" in scstab.get.methods(adata)

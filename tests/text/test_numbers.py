@@ -624,7 +624,10 @@ def check_other_sections(case, page, composition):
     assert not tables
     methods = page.find(id="methods-text").text
     assert methods == get.methods(case.adata, **DESIGN, **case.options)
-    assert f"seed control ({len(case.controls)} runs)" in methods
+    assert (
+        f"in {get.runs(case.adata)['perturbation'].str.startswith('control').sum()} control runs"
+        in methods
+    )
 
 
 def check_embedding(case, page, destinations):

@@ -180,8 +180,8 @@ def test_skip_reason_appears_once_in_the_findings_and_on_the_page(adata, tmp_pat
 
 def test_methods_cite_their_sources_and_contain_no_score(scored):
     text = get.methods(scored)
-    assert len(text.split()) < 250
-    assert all(name in text for name in ("Traag", "Hubert", "Hennig", "Gates", "Jeon"))
+    assert len(text.split()) < 200
+    assert all(name in text for name in ("Traag", "Hubert", "Hennig"))
     assert not re.search("control_|subsample_|n_pcs|n_neighbors", text)
     scored.uns[KEY]["runs"]["ari"] = 0.123
     assert get.methods(scored) == text

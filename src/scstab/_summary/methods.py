@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from .._analysis.result import Result
 from .._core.messages import format_count, join_words
-from .._core.states import Reproduction
+from .._core.states import Coordinates, PerturbationKind, Reproduction
 from .._text.names import format_list, format_perturbation
 from .._text.recipe import DATA_PERTURBATIONS, describe_recipe, describe_recipe_check
 from .findings import format_details, format_verdict, list_warnings
@@ -51,13 +51,9 @@ def _describe_runs(result: Result) -> list[str]:
     reruns = [name for name in result.perturbations if name not in result.external_perturbations]
     sentences = []
     if reruns:
-        clauses = (
-            f"{result.perturbation_info[name].changed}, in "
-            f"{format_count(len(result.list_runs(name)), 'run')}"
-            for name in reruns
-        )
+        clauses = (_describe_perturbation(result, name) for name in reruns)
         sentences.append(f"We changed one thing at a time: {'; '.join(clauses)}.")
-        sentences += [*_describe_fixed_steps(result, reruns), *_describe_controls(result, reruns)]
+        sentences += [*_describe_fixed_steps(result, reruns), _describe_controls(result, reruns)]
     if external_runs := result.list_runs(*result.external_perturbations):
         sentences.append(
             f"We scored {format_count(len(external_runs), 'partition')} made elsewhere, which may "
@@ -70,11 +66,26 @@ def _describe_runs(result: Result) -> list[str]:
     return sentences
 
 
+def _describe_perturbation(result: Result, name: str) -> str:
+    """Count the runs, unless the phrase lists the value of each."""
+    info = result.perturbation_info[name]
+    if info.kind not in (
+        *DATA_PERTURBATIONS,
+        PerturbationKind.SEED,
+        PerturbationKind.INTEGRATION_SEED,
+    ):
+        return info.changed
+    phrase = f"{info.changed}, in {format_count(len(result.list_runs(name)), 'run')}"
+    is_refitted = info.kind in DATA_PERTURBATIONS and info.coordinates == Coordinates.RERUN
+    return f"{phrase} that reran the preprocessing" if is_refitted else phrase
+
+
 def _describe_fixed_steps(result: Result, reruns: list[str]) -> list[str]:
-    """Cover the perturbations for which it is not obvious whether the preprocessing was rerun."""
+    """Cover the perturbations of the data that did not rerun the described preprocessing."""
     names_by_phrase: dict[str, list[str]] = {}
     for name in reruns:
-        if (info := result.perturbation_info[name]).kind in DATA_PERTURBATIONS:
+        info = result.perturbation_info[name]
+        if info.kind in DATA_PERTURBATIONS and info.coordinates != Coordinates.RERUN:
             names_by_phrase.setdefault(info.held_fixed, []).append(
                 format_perturbation(result, name)
             )
@@ -84,6 +95,9 @@ def _describe_fixed_steps(result: Result, reruns: list[str]) -> list[str]:
         f"In {join_words(names)}, {subject} kept {phrase}."
         for phrase, names in names_by_phrase.items()
     ]
+    stages, reason, *_ = result.reference.preprocessing
+    if stages and reason:
+        sentences.append(f"The other preprocessing was held fixed, because {reason}.")
     unreproduced = [name for name in reruns if result.get_reproduction(name) == Reproduction.NO]
     if unreproduced and result.reference.reproduced != Reproduction.NO:
         names = [format_perturbation(result, name) for name in unreproduced]
@@ -94,17 +108,9 @@ def _describe_fixed_steps(result: Result, reruns: list[str]) -> list[str]:
     return sentences
 
 
-def _describe_controls(result: Result, reruns: list[str]) -> list[str]:
-    run_counts = {
-        result.runs["perturbation"][runs[0]]: len(runs)
-        for name in (None, *reruns)
-        if (runs := result.list_control_runs(name))
-    }
-    controls = (
-        f"the {format_perturbation(result, name)} ({format_count(run_count, 'run')})"
-        for name, run_count in run_counts.items()
-    )
-    return [f"Only the seeds changed in {join_words(controls)}."]
+def _describe_controls(result: Result, reruns: list[str]) -> str:
+    runs = {run for name in (None, *reruns) for run in result.list_control_runs(name)}
+    return f"Only the seeds changed in {format_count(len(runs), 'control run')}."
 
 
 def _describe_scores(summary: ResultSummary) -> list[str]:
@@ -116,14 +122,8 @@ def _describe_scores(summary: ResultSummary) -> list[str]:
             "naming each cluster of each run by its cells' majority label."
         )
     sentences.append(
-        "Runs were scored on shared cells by the adjusted Rand index (Hubert and Arabie 1985), and "
-        f"cells by element-centric similarity (Gates et al. 2019). A {summary.noun} counted as "
-        f"recovered in a run if its best Jaccard index (Hennig 2007) reached "
-        f"{thresholds.min_jaccard:g}, and as reproducible if recovered in "
-        f"{100 * thresholds.min_recovery:.4g}% of its runs."
+        "Runs were scored by the adjusted Rand index (Hubert and Arabie 1985). A "
+        f"{summary.noun} was reproducible if its best Jaccard index (Hennig 2007) reached "
+        f"{thresholds.min_jaccard:g} in {100 * thresholds.min_recovery:.4g}% of its runs."
     )
-    if result.runs["steadiness"].notna().any():
-        sentences.append(
-            "Representations were compared by Steadiness and Cohesiveness (Jeon et al. 2022)."
-        )
     return sentences
