@@ -37,6 +37,7 @@ from support import (
 import scstab
 from scstab._execute import fast, replay
 from scstab._kernels import neighbors
+from scstab.stages import _clustering
 
 
 @pytest.fixture(scope="module")
@@ -113,14 +114,14 @@ def test_replay_in_processes_matches_serial_replay(adata, monkeypatch):
 def test_every_core_is_used_by_default(adata, monkeypatch):
     scstab.tl.set_reference(adata)
     monkeypatch.setattr(joblib._parallel_backends, "cpu_count", lambda: 3)
-    barrier, leiden, calls = threading.Barrier(3, timeout=60), fast.run_leiden, itertools.count()
+    barrier, leiden, calls = threading.Barrier(3, timeout=60), _clustering.run_leiden, itertools.count()
 
     def wait_and_cluster(*arguments, **options):
         if next(calls) < 3:
             barrier.wait()
         return leiden(*arguments, **options)
 
-    monkeypatch.setattr(fast, "run_leiden", wait_and_cluster)
+    monkeypatch.setattr(_clustering, "run_leiden", wait_and_cluster)
     run_tool("subsample", adata, n_runs=4)
     assert next(calls) > 3
     assert not barrier.broken
@@ -129,7 +130,7 @@ def test_every_core_is_used_by_default(adata, monkeypatch):
 def test_large_tasks_have_limited_concurrency(adata, monkeypatch):
     scstab.tl.set_reference(adata)
     monkeypatch.setattr(fast, "_MAX_CONCURRENT_NEIGHBORS", 1)
-    running, counts, leiden = [], [], fast.run_leiden
+    running, counts, leiden = [], [], _clustering.run_leiden
 
     def count_and_cluster(*arguments, **options):
         running.append(True)
@@ -138,7 +139,7 @@ def test_large_tasks_have_limited_concurrency(adata, monkeypatch):
         running.pop()
         return leiden(*arguments, **options)
 
-    monkeypatch.setattr(fast, "run_leiden", count_and_cluster)
+    monkeypatch.setattr(_clustering, "run_leiden", count_and_cluster)
     run_tool("subsample", adata, n_runs=12, n_jobs=8)
     assert max(counts) == 2
 
@@ -165,7 +166,7 @@ def default_sigint():
 @pytest.mark.parametrize("failure", ["interrupt", "error"])
 def test_worker_threads_stop_after_failure(adata, monkeypatch, failure):
     scstab.tl.set_reference(adata)
-    started, leiden = [], fast.run_leiden
+    started, leiden = [], _clustering.run_leiden
 
     def slow_leiden(*arguments, **options):
         started.append(True)
@@ -176,7 +177,7 @@ def test_worker_threads_stop_after_failure(adata, monkeypatch, failure):
         time.sleep(0.05)
         return leiden(*arguments, **options)
 
-    monkeypatch.setattr(fast, "run_leiden", slow_leiden)
+    monkeypatch.setattr(_clustering, "run_leiden", slow_leiden)
     before = set(threading.enumerate())
     with assert_rejected(adata, None, RuntimeError if failure == "error" else KeyboardInterrupt):
         scstab.tl.subsample(adata, n_runs=200, n_jobs=2)
@@ -186,14 +187,14 @@ def test_worker_threads_stop_after_failure(adata, monkeypatch, failure):
 
 def test_unrelated_thread_pool_is_not_joined(adata, monkeypatch):
     scstab.tl.set_reference(adata)
-    pools, leiden = [], fast.run_leiden
+    pools, leiden = [], _clustering.run_leiden
 
     def start_pool(*arguments, **options):
         if not pools:
             pools.append(ThreadPool(1))
         return leiden(*arguments, **options)
 
-    monkeypatch.setattr(fast, "run_leiden", start_pool)
+    monkeypatch.setattr(_clustering, "run_leiden", start_pool)
     caller = threading.Thread(target=run_tool, args=("subsample", adata), kwargs={"n_jobs": 2})
     caller.start()
     caller.join(120)

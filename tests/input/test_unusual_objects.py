@@ -1,6 +1,7 @@
 """Unusual but valid AnnData objects. Unusual recipes are tested in tests/reference."""
 
 import tracemalloc
+from functools import partial
 
 import anndata
 import numpy as np
@@ -58,7 +59,7 @@ def test_scores_ignore_label_dtype_and_names(adata, scored, kind):
         scstab.tl.compare(cells, partitions="truth")
         run_tool("leave_out", cells)
     assert sorted(get.clusters(adata)["jaccard_min"]) == sorted(get.clusters(scored)["jaccard_min"])
-    assert len(scstab.pl.embedding(adata, run="seed_1", show=False)) == 2
+    assert len(scstab.pl.embedding(adata, run="n_pcs_5", show=False)) == 2
 
 
 def test_boolean_labels_are_replayed():
@@ -132,7 +133,7 @@ def test_identical_cells_get_valid_scores(metric):
     run_tool("leave_out", adata)
     scstab.tl.snc(adata, basis="pca")
     scstab.tl.resolution_sweep(adata, resolutions=[0.5], **NO_PROGRESS)
-    assert len(get.summary(adata)) == 6
+    assert len(get.summary(adata)) == 5
     assert adata.obs[KEY].between(0, 1).all()
     assert 0 <= adata.uns["snc_pca"]["steadiness"] <= 1
 
@@ -250,9 +251,10 @@ def test_backed_object_loads_x_only_to_rerun_preprocessing(counts, tmp_path, mon
     assert to_plain_values(get.summary(adata)) == to_plain_values(get.summary(counts))
     refitting_tools = [
         lambda cells, tool=tool: run_tool(tool, cells, embed="fixed")
-        for tool in ("stability", "leave_out")
+        for tool in ("subsample", "leave_out")
     ]
-    for tool in [*refitting_tools, *EVERY_TOOL[2:]]:
+    sweep = partial(scstab.tl.resolution_sweep, resolutions=[1], null=False, **NO_PROGRESS)
+    for tool in [*refitting_tools, partial(sweep, embed="fixed"), *EVERY_TOOL[2:-1]]:
         tool(adata), tool(counts)
     scstab.report(adata, tmp_path / "report.html")
     assert not matrix_reads
@@ -325,7 +327,7 @@ def test_renamed_clusters_keep_runs(scored):
         after = get.clusters(scored)
         assert list(after["jaccard_min"]) == list(before["jaccard_min"])
         assert list(after["partner"]) == [name and f"type {name}" for name in before["partner"]]
-        scstab.tl.seed(scored, **NO_PROGRESS)
+        scstab.tl.resolution(scored, **NO_PROGRESS)
 
 
 @pytest.mark.parametrize("name", ["chunks", "compute", "to_memory"])

@@ -238,11 +238,11 @@ def test_clear_keeps_scored_sweep_column(adata):
 
 
 def test_scored_run_column_survives_clear_and_concat(scored):
-    scstab.tl.compare(scored, chosen := f"{KEY}_run_seed_1", partitions="truth")
+    scstab.tl.compare(scored, chosen := f"{KEY}_run_n_pcs_5", partitions="truth")
     scstab.tl.clear(scored, chosen)
     joined = scstab.tl.clear(anndata.concat([scored]), everything=True, copy=True)
     assert list(joined.obs.filter(like=KEY)) == [chosen]
-    assert get.partitions(scored)["seed_1"].equals(scored.obs[chosen])
+    assert get.partitions(scored)["n_pcs_5"].equals(scored.obs[chosen])
 
 
 def test_clear_after_concat_logs_kept_sweep_columns(scored, log):
@@ -254,6 +254,7 @@ def test_clear_after_concat_logs_kept_sweep_columns(scored, log):
 
 
 def test_edited_run_column_is_kept_and_ignored(scored):
+    scstab.tl.seed(scored, **NO_PROGRESS)
     column, before = f"{KEY}_run_seed_1", get.pairs(scored)
     scored.obs[column] = "mine"
     assert get.pairs(scored).equals(before)
@@ -282,10 +283,10 @@ def test_changed_representation_drops_only_its_runs(scored):
     scstab.tl.representation(scored, use_rep="X_scVI", name="latent", snc=False, **NO_PROGRESS)
     scored.obsm["X_scVI"] += 1
     with pytest.warns(UserWarning, match="stale.*X_scVI"):
-        assert len(get.summary(scored)) == 6
-    scstab.tl.seed(scored, **NO_PROGRESS)
+        assert len(get.summary(scored)) == 5
+    scstab.tl.resolution(scored, **NO_PROGRESS)
     assert "latent" not in get.summary(scored).index
-    assert len(get.summary(scored)) == 5
+    assert len(get.summary(scored)) == 4
 
 
 @pytest.mark.parametrize("renamed", ["leiden", "fine"])

@@ -31,7 +31,6 @@ def test_stability_makes_default_runs(scored):
         *("n_pcs_5", "n_pcs_7"),
         *(f"subsample_{number:02}" for number in range(20)),
         *("n_neighbors_10", "n_neighbors_30"),
-        *(f"seed_{number}" for number in range(1, 6)),
         *(f"control_{number:02}" for number in range(20)),
     ]
     is_replayed = runs["perturbation"].isin(["resolution", "seed", "control"])
@@ -78,8 +77,9 @@ def test_results_do_not_depend_on_n_jobs_or_copy(adata, tool):
 
 
 def test_results_do_not_depend_on_call_order(adata, scored):
-    for tool in ("seed", "n_neighbors", "subsample", "representation", "resolution"):
+    for tool in ("n_neighbors", "subsample", "representation", "resolution"):
         getattr(scstab.tl, tool)(adata, **NO_PROGRESS)
+    scored.uns[KEY].pop("boundaries", None)  # only stability tests the splits
     assert to_plain_values(adata) == to_plain_values(scored)
 
 
@@ -227,7 +227,7 @@ def test_compare_aligns_by_name_and_needs_no_graph(adata):
 def test_clear_removes_only_named_result(adata):
     scstab.tl.set_reference(adata)
     adata.obs[f"{KEY}_notes"] = 1
-    run_tool("seed", adata, key_added="kept")
+    run_tool("subsample", adata, key_added="kept")
     before = to_plain_values(adata)
     run_tool("stability", adata)
     scstab.tl.snc(adata, local=True)
