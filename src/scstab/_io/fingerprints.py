@@ -110,7 +110,7 @@ def digest_preprocessing_inputs(adata: AnnData, preprocessing: Preprocessing) ->
             parts += [name, np.asarray(load_dense(sample), np.float32)]
     var = load_into_memory(adata.var)
     parts += [
-        "\n".join(map(str, var.index)),
+        str(var.index.tolist()),
         var.select_dtypes(bool).to_numpy(bool, na_value=False),
     ]
     loadings = (load_dense(adata.varm[key]) for key in sorted(adata.varm))
