@@ -211,6 +211,8 @@ def test_every_layout_of_the_counts_gives_the_same_table(study, tmp_path):
         backed = anndata.read_h5ad(tmp_path / "cells.h5ad", backed="r")
         pd.testing.assert_frame_equal(compute_table(backed), expected)
         backed.file.close()
+    study.X = counts.multiply(1e4 / counts.sum(axis=1)).tocsr().log1p()
+    pd.testing.assert_frame_equal(compute_table(study), expected)
     study.X = counts
     study.raw = study
     study = study[:, :20].copy()
@@ -221,7 +223,7 @@ def test_every_layout_of_the_counts_gives_the_same_table(study, tmp_path):
 def test_missing_counts_are_reported_with_the_examined_slots(study):
     counts, study.X = study.X, study.X.toarray() - 0.5
     study.layers["scaled"] = study.X
-    with pytest.raises(ValueError, match=r"Examined: \.X and layers\['scaled'\]"):
+    with pytest.raises(ValueError, match=r"Examined: layers\['scaled'\] and \.X"):
         compute_table(study)
     with pytest.raises(ValueError, match="negative or fractional"):
         compute_table(study, layer="scaled")

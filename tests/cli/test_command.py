@@ -29,7 +29,7 @@ import scstab
 from scstab._cli import job, main, outputs
 from scstab._cli.advice import format_command_line
 from scstab._cli.h5ad import open_adata, write_adata
-from scstab._cli.parser import parse_options
+from scstab._cli.parser import parse_changes, parse_options
 from scstab._core.errors import ToolCall
 from scstab._core.files import stage_files
 from scstab._summary import result
@@ -142,6 +142,31 @@ def test_differential_expression_is_checked_before_the_runs_and_equals_library(
     scstab.tl.differential_expression(study, sample="library", condition="time", annotation="all")
     expected = scstab.get.differential_expression(study).to_csv(lineterminator="\n")
     assert (tmp_path / "differential_expression.csv").read_text(encoding="utf-8") == expected
+
+
+def test_vary_values_are_parsed():
+    arguments = ["a.b=1,-.5,1e+3,True,none,inf", "a.c=RPL3+RPS6,RPL3+", "a=none", "a.b=x"]
+    assert parse_changes(arguments) == {
+        "a.b": [1, -0.5, 1000.0, True, None, "inf", "x"],
+        "a.c": [["RPL3", "RPS6"], ["RPL3"]],
+        "a": [None],
+    }
+    assert type(parse_changes(["a.b=1"])["a.b"][0]) is int
+
+
+@pytest.mark.parametrize("argument", ["pca", "pca.n_comps=", "=1", "pca.=1", "a.b=1,,2", "pca=5"])
+def test_malformed_vary_is_refused_before_the_file_is_read(argument, tmp_path, capsys):
+    assert main([str(tmp_path / "missing.h5ad"), "--vary", argument]) == 1
+    assert "as in harmony.theta=1,8" in capsys.readouterr().err
+
+
+def test_vary_adds_its_runs_to_the_result(counts, skip_drawing, tmp_path):
+    counts.write_h5ad(tmp_path / "cells.h5ad")
+    flags = ["--out", str(tmp_path), *SEED_ONLY, "--vary", "pca.n_comps=3,5"]
+    assert main([str(tmp_path / "cells.h5ad"), *flags]) == 0
+    runs = pd.read_csv(tmp_path / "runs.csv", dtype=str).groupby("perturbation")["value"]
+    assert list(runs.get_group("pca.n_comps")) == ["3", "5"]
+    assert "seed" in runs.groups
 
 
 def test_marker_composition_and_merge_files_equal_library(study, skip_drawing, tmp_path, capsys):

@@ -15,17 +15,17 @@ from .._core.threads import resolve_thread_count
 from .._input.columns import read_labels, read_qc_column
 from .._input.design import read_design, read_samples
 from .._input.expression import (
-    find_counts_source,
+    find_counts,
     map_gene_symbols,
-    read_count_matrix,
     read_genes,
     read_var,
 )
 from .._input.representations import find_embedding_key
 from ..tl._options import validate_name
 from ..tl._stability import PERTURBATIONS
+from ..tl._vary import validate_changes
 from .outputs import check_replaceable, list_output_files
-from .parser import DESIGN_FLAGS, format_flag, select_options
+from .parser import DESIGN_FLAGS, format_flag, parse_changes, select_options
 
 _PROBE_CELL_COUNT = 500
 
@@ -36,6 +36,8 @@ def check_values(options: Namespace) -> None:
     validate_list("--perturbations", options.perturbations, validate_perturbation)
     validate_seed(options.random_state)
     resolve_thread_count(options.n_jobs)
+    if options.vary:
+        validate_changes(parse_changes(options.vary))
     if options.name is not None:
         validate_name(options.name)
 
@@ -80,14 +82,14 @@ def check_columns(adata: AnnData, options: Namespace) -> None:
 
 
 def check_differential_expression(adata: AnnData, reference: str, options: Namespace) -> None:
-    source = find_counts_source(adata, options.counts_layer)
+    source, counts = find_counts(adata, options.counts_layer)
     var, design = (
         read_var(adata, source),
         read_design(adata, **select_options(options, DESIGN_FLAGS)),
     )
     if options.gene_symbols is not None:
         map_gene_symbols(var, options.gene_symbols)
-    tester = PseudobulkTest(read_count_matrix(adata, source), var.index, design)
+    tester = PseudobulkTest(counts, var.index, design)
     tester.check_testable(read_labels(adata, options.annotation or reference, "reference"))
 
 

@@ -25,7 +25,14 @@ from .checks import (
 from .console import print_summary
 from .h5ad import open_adata
 from .outputs import GRID_SEARCH_KEY, write_outputs
-from .parser import DESIGN_FLAGS, GRID_RECIPE_FLAGS, MARKER_FLAGS, RECIPE_FLAGS, select_options
+from .parser import (
+    DESIGN_FLAGS,
+    GRID_RECIPE_FLAGS,
+    MARKER_FLAGS,
+    RECIPE_FLAGS,
+    parse_changes,
+    select_options,
+)
 
 _RUN_FLAGS = ("perturbations", "embed", "snc", "name", "store", "random_state")
 
@@ -88,6 +95,16 @@ def _run_tools(adata: AnnData, reference: str, key: str, options: Namespace) -> 
         **select_options(options, _RUN_FLAGS),
         **common_options,
     )
+    if options.vary:
+        tl.vary(
+            adata,
+            parse_changes(options.vary),
+            reference,
+            key_added=key,
+            progress=_shows_progress(options),
+            **select_options(options, ["name", "store", "random_state"]),
+            **common_options,
+        )
     if options.markers:
         tl.markers(adata, key, **select_options(options, [*MARKER_FLAGS, "annotation", "n_jobs"]))
     if options.differential_expression:

@@ -1,6 +1,7 @@
 """The command's flags, which mirror the parameters of the calls that it makes."""
 
 import argparse
+import re
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -43,6 +44,7 @@ DESIGN_FLAGS: dict[str, dict[str, Any]] = {
 }
 GRID_RECIPE_FLAGS = ("use_rep", "n_pcs", "n_neighbors", "metric")
 """The recipe flags that ``--n-clusters`` passes to the grid search."""
+_NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
 _REQUIRED_FLAGS = {
     "condition": "sample",
     "groups": "condition",
@@ -65,6 +67,34 @@ def format_flag(name: str) -> str:
 
 def select_options(options: argparse.Namespace, names: Iterable[str]) -> dict[str, Any]:
     return {name: getattr(options, name) for name in names}
+
+
+def parse_changes(arguments: Iterable[str]) -> dict[str, list[Any]]:
+    """Return the ``changes`` of ``tl.vary`` for the arguments of ``--vary``."""
+    changes: dict[str, list[Any]] = {}
+    for argument in arguments:
+        key, _, text = argument.partition("=")
+        if not all([*key.split("."), *text.split(",")]) or key.count(".") > 1:
+            raise ValueError(
+                f"--vary needs STAGE.PARAMETER=VALUES, not {argument!r}. Separate the values by "
+                "commas, as in harmony.theta=1,8."
+            )
+        values = list(map(_parse_value, text.split(",")))
+        if "." not in key and values != [None]:
+            raise ValueError(
+                f"--vary {argument} names a whole stage, which only none can replace. Name one of "
+                "its parameters, as in harmony.theta=1,8."
+            )
+        changes.setdefault(key, []).extend(values)
+    return changes
+
+
+def _parse_value(text: str) -> Any:
+    if _NUMBER.fullmatch(text):
+        return int(text) if text.lstrip("-").isdigit() else float(text)
+    if "+" in text:
+        return [_parse_value(item) for item in text.split("+") if item]
+    return {"true": True, "false": False, "none": None}.get(text.lower(), text)
 
 
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
@@ -159,7 +189,13 @@ def _add_run_flags(add: _AddArgument) -> None:
         nargs="+",
         metavar="NAME",
         help="of resolution, representation, subsample, n_neighbors, seed and integration_seed; "
-        "by default all that apply",
+        "by default the first four",
+    )
+    add(
+        "--vary",
+        nargs="+",
+        metavar="KEY=VALUES",
+        help="also run scstab.tl.vary, as in harmony.theta=1,8 regress_out=none; a+b is a list",
     )
     add(
         "--embed",

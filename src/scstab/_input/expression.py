@@ -9,10 +9,14 @@ from anndata import AnnData
 from scipy import sparse
 
 from .._core.arguments import validate_string
-from .._core.arrays import load_dense, load_into_memory
+from .._core.arrays import load_into_memory
 from .._core.messages import join_words, quote_names
 from .._core.threads import split_range
+from .._inference.stored import StoredData, iterate_inputs, load_cells
+from ..stages import Input
+from ..stages._pipeline import Pipeline
 from .counts import are_counts, format_source_name, list_expression_sources, looks_like_counts
+from .preprocessing import read_stored_data
 
 _BLOCK_ENTRIES = 4_000_000
 _NORMALISATION_ADVICE = "Run sc.pp.normalize_total and sc.pp.log1p first."
@@ -80,51 +84,60 @@ def restore_zeros(block: np.ndarray) -> sparse.csc_matrix:
     return sparse.csc_matrix(block - np.where(were_zeros, lowest, 0))
 
 
-def find_counts_source(adata: AnnData, layer: str | None) -> ExpressionSource:
-    """Return ``layer``, or else the matrix whose leading cells are counts."""
-    matrices = list_expression_sources(adata)
-    layers = [ExpressionSource(name, False) for name in adata.layers if name]
-    defaults = [
-        ExpressionSource(*slot) for slot in (("counts", False), (None, False), (None, True))
-    ]
-    examined = [
-        source
-        for source in dict.fromkeys([*defaults, *layers])
-        if format_source_name(*source) in matrices
-    ]
-    if layer is not None:
-        if (source := ExpressionSource(validate_string("layer", layer), False)) not in layers:
-            raise ValueError(f"This object has no {source}. Omit layer= to search for the counts.")
-        return source
-    found = [s for s in examined if looks_like_counts(matrices[format_source_name(*s)])]
-    if not found:
-        slots = join_words(map(str, examined)) or "no matrix, since the object has none"
-        raise ValueError(
-            f"No raw counts were found. Examined: {slots}. Store them in layers['counts']."
-        )
-    if len(found) > 1 and found[0] not in defaults:
-        raise ValueError(
-            f"{join_words(map(str, found))} all contain counts. Pass the total counts as layer=."
-        )
-    return found[0]
+def find_counts(adata: AnnData, layer: str | None) -> tuple[ExpressionSource, sparse.csr_matrix]:
+    """Return ``layer``, or else the counts that a pipeline would start from, with their slot.
 
-
-def read_count_matrix(adata: AnnData, source: ExpressionSource) -> sparse.csr_matrix:
-    """Return the counts as CSR, without a copy if they are. A dense matrix is read in blocks."""
-    stored = list_expression_sources(adata)[format_source_name(*source)]
-    if sparse.issparse(load_into_memory(stored[:1])):
-        counts = sparse.csr_matrix(load_into_memory(stored))
+    They may be recovered from normalised values. A dense matrix is read in blocks.
+    """
+    stored = read_stored_data(adata)
+    if layer is None:
+        source = _select_count_input(stored)
     else:
-        blocks = split_range(adata.n_obs, max(1, _BLOCK_ENTRIES // stored.shape[1]))
-        dtype = np.promote_types(stored.dtype, np.float32)
-        parts = [sparse.csr_matrix(load_dense(stored[a:b]).astype(dtype)) for a, b in blocks]
-        counts = sparse.vstack(parts, format="csr")
-    spans = split_range(counts.nnz, _BLOCK_ENTRIES)
-    if not all(are_counts(counts.data[start:stop]) for start, stop in spans):
+        if f"layers.{validate_string('layer', layer)}" not in stored.matrices:
+            raise ValueError(
+                f"layer={layer!r} is missing or not finite. Omit layer= to search for the counts."
+            )
+        source = Input(f"layers.{layer}")
+    if source.counts is True:
+        counts = load_cells(stored, Pipeline(input=source)).expression.matrix
+    else:
+        counts = stored.matrices[source.slot].read()
+    blocks = split_range(counts.size, _BLOCK_ENTRIES)
+    if not sparse.issparse(counts) or not all(are_counts(counts.data[a:b]) for a, b in blocks):
         raise ValueError(
-            f"{source} has negative or fractional values. Pass the raw counts as layer=."
+            f"{_parse_slot(source.slot)} has negative or fractional values. Pass the raw counts as "
+            "layer=."
         )
-    return counts
+    return _parse_slot(source.slot), counts
+
+
+def _select_count_input(stored: StoredData) -> Input:
+    """Of unrelated count matrices, prefer the usual slots to a layer such as ``spliced``."""
+    for source in iterate_inputs(stored):
+        if source.counts:
+            return source if source.counts is True else Input(source.counts)
+        if (matrix := stored.matrices[source.slot]).is_counts:
+            slots = [
+                slot
+                for slot, other in stored.matrices.items()
+                if other.is_counts and len(other.var_names) == len(matrix.var_names)
+            ]
+            if usual := [slot for slot in ("layers.counts", "X", "raw.X") if slot in slots]:
+                return Input(usual[0])
+            if len(slots) > 1:
+                names = join_words(str(_parse_slot(slot)) for slot in slots)
+                raise ValueError(f"{names} contain counts. Pass the total counts as layer=.")
+            return source
+    examined = join_words(str(_parse_slot(slot)) for slot in stored.matrices) or "no finite matrix"
+    raise ValueError(
+        f"No raw counts were found or recovered. Examined: {examined}. Store them in "
+        "layers['counts']."
+    )
+
+
+def _parse_slot(slot: str) -> ExpressionSource:
+    is_layer = slot.startswith("layers.")
+    return ExpressionSource(slot.removeprefix("layers.") if is_layer else None, slot == "raw.X")
 
 
 def make_gene_names(var: pd.DataFrame) -> pd.Index:

@@ -19,10 +19,9 @@ from .._core.threads import resolve_thread_count
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.design import read_design
 from .._input.expression import (
-    find_counts_source,
+    find_counts,
     make_gene_names,
     map_gene_symbols,
-    read_count_matrix,
     read_var,
 )
 from .._io.commit import check_writable_adata
@@ -62,8 +61,8 @@ def differential_expression(
     sample, condition, groups, paired_by, covariates, annotation
         As in :func:`scstab.get.composition`.
     layer
-        The layer of the counts. By default ``"counts"``, or else ``.X``, ``.raw`` or the only other
-        layer that contains counts.
+        The layer of the counts. By default they are found as the pipeline finds them: in a layer,
+        ``.X`` or ``.raw``, or by inverting the normalisation.
     test
         ``"voom"`` is limma-voom with TMM factors. ``"conservative_voom"`` has the same fold changes
         and statistics, and larger p-values that allow for highly variable genes. A function
@@ -106,11 +105,10 @@ def differential_expression(
     design = read_design(
         adata, sample, condition, groups, paired_by, covariates, all_columns=callable(test)
     )
-    source = find_counts_source(adata, layer)
+    source, counts = find_counts(adata, layer)
     var = read_var(adata, source)
     if gene_symbols is not None:
         map_gene_symbols(var, gene_symbols)
-    counts = read_count_matrix(adata, source)
     tester = PseudobulkTest(counts, make_gene_names(var), design, test, min_cells)
     entry = rerun_differential_expression(result, tester, alpha, n_jobs)
     entry |= encode_settings(tester, alpha, str(source), gene_symbols)

@@ -78,7 +78,7 @@ def vary(
     options = Options(
         name, engine, key_added, store, random_state, n_jobs, progress, copy, pipeline
     )
-    values_by_key = _validate_changes(changes)
+    values_by_key = validate_changes(changes)
     check_run_count(sum(map(len, values_by_key.values())))
 
     def create_plans(context: PlanningContext) -> list[Plan]:
@@ -87,7 +87,7 @@ def vary(
     return run_tool(adata, reference, create_plans, options, prefix=True)
 
 
-def _validate_changes(changes: Any) -> dict[str, list[Any]]:
+def validate_changes(changes: Any) -> dict[str, list[Any]]:
     if not isinstance(changes, Mapping) or not changes:
         raise ValueError(
             f"changes must map stages or their parameters to lists of values, not {changes!r:.60}. "

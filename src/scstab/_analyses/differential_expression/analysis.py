@@ -81,13 +81,13 @@ class DifferentialExpression(Analysis):
         )
         var = read_var(context.adata, ExpressionSource(None, settings["counts"] == ".raw"))
         symbols = context.options.get(cls.name), stored.get_param("gene_symbols")
-        genes = apply_gene_symbols(pd.Series(list(entry["genes"]), dtype=object), var, *symbols)
+        names = pd.Series(list(entry["genes"]), dtype=object)
         samples = entry["samples"].set_axis([settings["condition"]], axis=1)
         return cls(
             Design(np.empty(0, int), samples, *(settings[key] for key in _PARAMS[:3])),
             settings | {"annotation": stored.annotation},
             clusters.astype({"reason": "str"}).set_index("cluster"),
-            genes.to_numpy(object),
+            apply_gene_symbols(names, var, *symbols).to_numpy(object),
             arrays,
             stored.run_sets,
             stored.noun,
