@@ -10,7 +10,6 @@ import argparse
 import os
 import statistics
 import time
-from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -172,24 +171,6 @@ def estimate_loop_time(analysis: Analysis, counts: AnnData, scored: AnnData) -> 
     )
 
 
-def time_harmony_share(call: Callable[[], object]) -> float:
-    """Return the share of the process CPU time of ``call`` that scanpy's Harmony takes."""
-    harmony_integrate, durations = sc.pp.harmony_integrate, []
-
-    def timed_harmony(*arguments: Any, **options: Any) -> Any:
-        start = time.thread_time()
-        result = harmony_integrate(*arguments, **options)
-        durations.append(time.thread_time() - start)
-        return result
-
-    sc.pp.harmony_integrate = timed_harmony
-    try:
-        cpu_seconds = time_call(call)[1]
-    finally:
-        sc.pp.harmony_integrate = harmony_integrate
-    return sum(durations) / cpu_seconds
-
-
 def report_speed(name: str, target: float) -> None:
     analysis, counts = ANALYSES[name], read_counts(name)
     adata = analysis.run(counts)
@@ -210,8 +191,6 @@ def report_speed(name: str, target: float) -> None:
         f"{', '.join(f'{ratio:.1f}×' for ratio in ratios)}, target {target}×: "
         f"{format_outcome(min(ratios) >= target)}"
     )
-    if analysis.batch is not None:
-        print(f"{'':13} Harmony takes {time_harmony_share(call):.0%} of scstab's CPU time")
 
 
 def draw_large_counts(cell_count: int) -> AnnData:

@@ -61,7 +61,7 @@ class Recipe(Mapping[str, Any]):
     harmony_input: str | None = None
     """The ``.obsm`` entry that Harmony corrected."""
     harmony_flavor: str | None = None
-    """The flavor of ``sc.pp.harmony_integrate``."""
+    """The flavor of the Harmony stage."""
     batch: str | None = None
     """The ``.obs`` column of Harmony's batches. Several are separated by a comma and a space."""
     use_rep: str | None = None

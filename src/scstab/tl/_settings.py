@@ -249,8 +249,8 @@ def integration_seed(
 ) -> AnnData | None:
     """Rerun Harmony on the stored PCs under other seeds, and score each clustering.
 
-    Each run calls ``sc.pp.harmony_integrate`` with its ``value`` as ``rng``, and keeps the
-    clusterer's seed. The batch column is found by trial, unless :func:`set_reference` stated it.
+    Each run applies the :class:`~scstab.stages.Harmony` stage with its ``value`` as the seed, and
+    keeps the clusterer's seed. The stage is inferred, unless :func:`set_reference` stated it.
 
     Parameters
     ----------
