@@ -13,6 +13,7 @@ from .stored import VAR_NUMBER, PCARecord
 ROUNDING_ERROR = 3e-5
 """The relative error of float32 components up to which a candidate reproduces them."""
 _MAX_COMPONENT_CORRELATION = 0.01
+_LEADING_COMPONENT_COUNT = 5
 _AMPLITUDE_WEIGHT = 0.1
 """A wrong overall factor counts less than a wrong direction, since a parameter may correct it."""
 _EIGENVALUE_TOLERANCE, _SOLVER_TOLERANCE = 5e-4, 0.25
@@ -56,6 +57,17 @@ class StoredComponents:
         return bool(
             np.linalg.norm(means) <= ROUNDING_ERROR * self._centered.std() * len(means) ** 0.5
         )
+
+    @property
+    def is_modified(self) -> bool:
+        """Whether the coordinates cannot be those of a PCA of exactly these cells."""
+        is_orthogonal = has_uncorrelated_columns(self.coordinates[:, :_LEADING_COMPONENT_COUNT])
+        return not is_orthogonal or bool(self.record.zero_center and not self.is_centered)
+
+    @property
+    def has_removed_cells(self) -> bool:
+        """Whether the PCA had more cells, provided that some input gives the coordinates."""
+        return self.is_estimated or (self.is_modified and not self.is_centered)
 
     def project(self, cells: Cells) -> np.ndarray:
         """Return the components of ``cells`` on the loadings, in the stored order and signs."""

@@ -122,7 +122,7 @@ def _bound_genes(
     selected = bounded.apply_rule(statistics)
     for name, bound, sign in zip(CUTOFF_NAMES, bounds, (-1, 1, -1, 1), strict=True):
         outward = (sign * float(np.ceil(sign * bound * 10**x)) / 10**x for x in range(7))
-        candidates = (replace(bounded, **{name: x}) for x in (getattr(stage, name), *outward))  # type: ignore[arg-type]
+        candidates = (replace(bounded, **{name: x}) for x in (getattr(stage, name), *outward))
         bounded = next(
             (x for x in candidates if (x.apply_rule(statistics) == selected).all()), bounded
         )

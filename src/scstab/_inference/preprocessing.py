@@ -24,7 +24,7 @@ from ..stages._base import STAGE_TYPES
 from ..stages._gene_selection import ALL_GENES
 from ..stages._pipeline import Pipeline
 from .components import ROUNDING_ERROR, ConfirmedPCA, StoredComponents, has_uncorrelated_columns
-from .gene_rules import infer_gene_rule
+from .gene_rules import GeneRule, infer_gene_rule
 from .harmony import check_harmony, infer_harmony
 from .search import Stages, StageSearch, mark_fitted
 from .stored import StoredData, iterate_inputs, load_cells
@@ -32,7 +32,6 @@ from .stored import StoredData, iterate_inputs, load_cells
 _MAX_APPROXIMATION_ERROR = 0.2
 """The error of the components after a randomized solver, or after cells were removed."""
 _MAX_DENSE_ENTRIES = 500_000_000
-_LEADING_COMPONENT_COUNT = 5
 
 
 class Inference(NamedTuple):
@@ -89,6 +88,9 @@ def infer_preprocessing(
                 pipeline = pipeline or Pipeline(input=Input(f"obsm.{key}"))
                 pipeline |= Pipeline(**{correction.name: correction})
                 return Inference(pipeline, reason, is_exact and not correction.is_random)
+        if key == use_rep:
+            reason = f"{key!r} was overwritten, and not by a Harmony that scstab can reproduce"
+            return Inference(Pipeline(), reason, False)
     elif batch:
         raise ValueError(
             f"batch= names the batches of Harmony, but {use_rep!r} is not a correction of stored "
@@ -173,7 +175,7 @@ def _infer_correction(
 
 def _build_evidence(stored: StoredData, components: StoredComponents) -> Evidence:
     obs = stored.read_obs()
-    is_usable = ~obs.columns.duplicated() & [isinstance(name, str) for name in obs.columns]
+    is_usable = ~obs.columns.duplicated() & np.array([isinstance(x, str) for x in obs], bool)
     return Evidence(
         obs.iloc[stored.rows, is_usable],
         stored.uns,
@@ -217,9 +219,7 @@ def _iterate_candidates(
 
 def _infer_pca(stored: StoredData, key: str, components: StoredComponents) -> Inference:
     """Return the stages from the earliest stored values to ``components``."""
-    leading = components.coordinates[:, :_LEADING_COMPONENT_COUNT]
-    is_orthogonal, record = has_uncorrelated_columns(leading), components.record
-    is_modified = not is_orthogonal or bool(record.zero_center and not components.is_centered)
+    is_modified, record = components.is_modified, components.record
     reason = f"no stored expression matrix reproduces {key!r}"
     if is_modified:
         reason = f"{key!r} has been subset or modified since its PCA"
@@ -246,8 +246,7 @@ def _infer_pca(stored: StoredData, key: str, components: StoredComponents) -> In
             if nearest is None or search.cells.has_counts:
                 return _complete_pipeline(stored, candidate._replace(stages=stages), pca)
             break
-        has_removed_cells = is_modified and not components.is_centered
-        if has_removed_cells and candidate.error <= _MAX_APPROXIMATION_ERROR:
+        if components.has_removed_cells and candidate.error <= _MAX_APPROXIMATION_ERROR:
             nearest = nearest or candidate._replace(stages=search.list_equivalents(stages)[0])
             if source.counts:  # the stored normalisation is the one that was used
                 break
@@ -295,7 +294,7 @@ def _replace_gene_list(
         variable = stored.read_gene_lists().get("var.highly_variable")
         is_subset = variable is not None and variable.all()
         return others, "the object stores only the selected genes" if is_subset else ""
-    rules = {}
+    rules: dict[int, GeneRule] = {}
     for other_index in _list_selection_indices(others, index, values.shape):
         cells = search.apply(others[:other_index])
         if len(cells.var_names) == len(expected):
@@ -346,9 +345,10 @@ def check_preprocessing(
         later and not isinstance(harmony, Harmony) and not pca_name
     ):
         return Inference(pipeline, "", False)
-    key, components = use_rep, _read_components(stored, use_rep, n_pcs)
+    key = use_rep
+    components: StoredComponents | None = _read_components(stored, use_rep, n_pcs)
     if later:
-        key, uncorrected = _find_uncorrected(stored, use_rep)
+        key, components = _find_uncorrected(stored, use_rep)
         if isinstance(harmony, Harmony) and has_uncorrelated_columns(
             stored.read_coordinates(use_rep)
         ):
@@ -356,7 +356,6 @@ def check_preprocessing(
                 f"The stage {later[0]!r} contradicts {use_rep!r}, whose columns are uncorrected "
                 f"principal components. Pass pipeline.replace({later[0]}=None)."
             )
-        components = uncorrected
     is_exact = False
     if pca_name and components is not None:
         prefix = pipeline.select(names[: names.index(pca_name) + 1])
@@ -414,10 +413,10 @@ def _replay_pca(
     *stages, pca = pipeline.values()
     assert isinstance(pca, PCA)
     cells, record = _load_reference_cells(stored, pipeline), components.record
-    is_approximate = bool(record.zero_center and not components.is_centered)
+    is_approximate = components.has_removed_cells
     for stage in stages:
-        has_genes = record.loadings is not None and cells.var is not None
-        if isinstance(stage, SelectGenes) and has_genes and record.gene_list in cells.var:
+        has_genes = cells.var is not None and record.gene_list in cells.var
+        if isinstance(stage, SelectGenes) and has_genes and record.loadings is not None:
             fixed = SelectGenes(genes=record.gene_list, subset=stage.subset)
             is_varying = cells.get_expression().compute_moments()[1] > 0
             if (

@@ -66,7 +66,7 @@ class StageSearch:
         if not types:
             yield (), stages
             return
-        choices = [(x,) for x in types[0].infer(self.evidence, self.apply(stages))]
+        choices: list[Stages] = [(x,) for x in types[0].infer(self.evidence, self.apply(stages))]
         if types[0] is not SelectGenes:  # values that are not counts are first taken as they are
             choices.insert(len(choices) if self.cells.has_counts else 0, ())
         for rank, choice in enumerate(choices):
@@ -216,7 +216,7 @@ class StageSearch:
 def mark_fitted[StageType: Stage](
     stage: StageType, names: Iterable[str] | None = None
 ) -> StageType:
-    """Mark ``names``, or every parameter, as fitted if it is set or reported, and else as inferred."""
+    """Mark ``names``, or every parameter, as fitted if it is set or reported, else as inferred."""
     inferred = replace(
         stage, sources=dict.fromkeys(stage.parameters, Source.INFERRED) | dict(stage.sources)
     )

@@ -1,5 +1,6 @@
 """What an object stores about its preprocessing, and the cells that an ``Input`` makes of it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -166,7 +167,7 @@ def iterate_inputs(stored: StoredData) -> Iterator[Input]:
             if slot not in count_slots and (source := _infer_inversion(stored, slot, count_slots)):
                 yield source
         yield from map(Input, count_slots)
-    base = None if stored.log_base in (None, np.e) else stored.log_base
+    base = None if stored.log_base in (None, math.e) else stored.log_base
     yield from (Input(slot, base=base) for slot in slots if not matrices[slot].is_counts)
 
 
@@ -174,7 +175,9 @@ def _infer_inversion(stored: StoredData, slot: str, count_slots: list[str]) -> I
     """Return the input that makes the leading cells of ``slot`` proportional to counts."""
     if (sample := stored.matrices[slot].sample) is None:
         return None
-    bases = dict.fromkeys(None if x == np.e else x for x in (stored.log_base, None, 2.0, 10.0))
+    bases = dict.fromkeys(
+        None if base == math.e else base for base in (stored.log_base, None, 2.0, 10.0)
+    )
     sources = [Input(slot, "log1p", base) for base in bases]
     sources += [Input(slot), Input(slot, "sqrt"), Input(slot, "arcsinh")]
     with np.errstate(over="ignore", invalid="ignore"):

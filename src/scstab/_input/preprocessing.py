@@ -76,7 +76,7 @@ def _read_gene_lists(adata: AnnData, var: pd.DataFrame) -> dict[str, np.ndarray]
 
 
 def _read_matrices(adata: AnnData, var_names: pd.Index) -> dict[str, stored.StoredMatrix]:
-    slots = {
+    slots: dict[str, tuple[Any, pd.Index]] = {
         f"layers.{name}": (adata.layers[name], adata.var_names) for name in adata.layers if name
     }
     if adata.raw is not None:

@@ -128,7 +128,9 @@ class Combat(Stage):
         means, variances = np.array(moments).transpose(1, 0, 2)
         deviations = np.sqrt((sizes - 1) @ variances / len(codes))
         inverses = np.divide(1, deviations, out=np.zeros(len(deviations)), where=deviations > 0)
-        estimates = map(_shrink_batch_effects, sizes, means * inverses, variances * inverses**2)
+        estimates = map(
+            _shrink_batch_effects, sizes.tolist(), means * inverses, variances * inverses**2
+        )
         shifts, factors = np.array(list(estimates)).transpose(1, 0, 2)
         corrected = _scale_batches(residuals, codes, factors)
         corrected = corrected.add_offset(Offset(indicators, -shifts * factors * deviations))

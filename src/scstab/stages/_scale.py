@@ -53,27 +53,29 @@ class Scale(Stage):
     def apply(self, cells: Cells) -> Cells:
         """The centring stays an offset, so a sparse matrix stays sparse."""
         expression = cells.get_expression()
-        values = Expression.from_matrix(expression.copy_entries(), expression.offset)
+        matrix, offset = expression.copy_entries(), expression.offset
+        values = Expression.from_matrix(matrix, offset)
         means, variances = values.compute_moments()
         factors = 1 / np.sqrt(np.where(variances > 0, variances, 1))
         centers = means * self.zero_center
         upper = self.max_value or np.inf
         lower = -upper if self.zero_center and self.clip_below else -np.inf
         ones = np.ones((len(cells.rows), 1))
-        if isinstance(values.matrix, np.ndarray):
-            dense = values.matrix if values.offset is None else values.copy_dense()
+        if isinstance(matrix, np.ndarray):
+            dense = matrix if offset is None else values.copy_dense()
             dense -= centers
             dense *= factors
             values = Expression.from_matrix(np.clip(dense, lower, upper, out=dense))
-        elif values.offset is None:
+        elif offset is None:
             lowers, uppers = centers * factors + lower, centers * factors + upper
-            transform_entries(values.matrix, factors, lowers, uppers)
+            transform_entries(matrix, factors, lowers, uppers)
             shifts = np.clip(0, lowers, uppers) - centers * factors
             values = values.add_offset(Offset(ones, shifts[None])) if shifts.any() else values
         else:
-            design, coefficients = values.add_offset(Offset(ones, -centers[None])).offset or ()
-            values.matrix.data *= factors.astype(np.float32)[values.matrix.indices]
-            values = _clip_sum(values.matrix, Offset(design, coefficients * factors), lower, upper)
+            matrix.data *= factors.astype(np.float32)[matrix.indices]
+            coefficients = np.vstack([offset.coefficients, -centers]) * factors
+            centered = Offset(np.hstack([offset.design, ones]), coefficients)
+            values = _clip_sum(matrix, centered, lower, upper)
         return cells.replace(expression=values)
 
     @classmethod
