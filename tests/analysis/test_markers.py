@@ -207,7 +207,7 @@ def test_methods_name_the_cells_that_a_subcluster_is_compared_with(cells, log):
     assert "against all other cells)" in scstab.get.methods(cells)
     cells.obs["partial"] = cells.obs["leiden"].where(cells.obs["kind"] != "other")
     scstab.tl.markers(cells, annotation="partial")
-    assert "against all other labelled cells)" in scstab.get.methods(cells)
+    assert "against the other labelled cells)" in scstab.get.methods(cells)
 
     restriction = ("leiden", [parent := find_cluster(cells, "continuum")])
     add_leiden(cells, resolution=0.3, restrict_to=restriction)
@@ -215,7 +215,7 @@ def test_methods_name_the_cells_that_a_subcluster_is_compared_with(cells, log):
     scstab.tl.set_reference(cells, "leiden_R", restrict_to=restriction)
     scstab.tl.seed(cells, "leiden_R", n_runs=2, progress=False)
     scstab.tl.markers(cells, "leiden_R")
-    expected = f"against all other cells in the parent cluster {parent} of 'leiden')"
+    expected = f"against the other cells in the parent cluster {parent} of 'leiden')"
     assert expected in scstab.get.methods(cells, "leiden_R")
     assert "so their ranks differ" in log.text
 

@@ -136,11 +136,12 @@ class Markers(Analysis):
 
     def format_methods(self) -> str:
         settings = self.settings
+        rest = "all other" if self.scored_cells == "cells" else "the other"
         correction = " with tie correction" if settings.tie_correct else ""
         subject = f"'{settings.annotation}' {self.noun}" if settings.annotation else self.noun
         return (
             f"The marker test ({_TEST_NAMES[settings.method]}{correction} on "
-            f"{settings.expression}, against all other {self.scored_cells}) was repeated in every "
+            f"{settings.expression}, against {rest} {self.scored_cells}) was repeated in every "
             f"run on each {subject}'s best match; each of its top {settings.n_genes} genes counted "
             f"as kept if it ranked within {settings.within}."
         )
