@@ -1,26 +1,21 @@
-"""What merging and boundaries answer on known data, and what they cost: docs/merging.md.
+"""What merging and the density between clusters answer on known data: docs/merging.md.
 
-python benchmarks/merging.py [unscaled] [scaled] [fresh] [refitted] [populations] [overclustered]
-    [generated] [separated] [speed]
+python benchmarks/merging.py [known] [single] [generated] [separated]
+
+The datasets of the first two are those of clustered.py, and their runs are on fixed coordinates.
 """
 
 import sys
-from functools import partial
+import warnings
 from itertools import product
 
 import numpy as np
 import pandas as pd
 import scanpy as sc
 from anndata import AnnData
-from common import (
-    add_leiden,
-    cluster_cells,
-    compile_kernels,
-    describe_machine,
-    load_dataset,
-    measure,
-)
-from labelled import HELD_OUT, LABEL_COLUMNS, WITHOUT_COUNTS, compute_known_ari, load_labelled
+from clustered import list_null_designs, load_labelled_expression, load_null
+from common import add_leiden, describe_machine
+from labelled import LABEL_COLUMNS, WITHOUT_COUNTS, compute_known_ari
 
 import scstab
 from scstab._analyses.boundaries.merging import merge_by_density
@@ -28,95 +23,47 @@ from scstab._analysis.boundaries import ClusteredGeometry, measure_boundaries
 from scstab._core.labels import encode_labels
 from scstab._core.states import Separation
 
-SEEDS, FRESH_SEEDS, RESOLUTIONS = range(3), range(6, 9), (1, 2)
-STRICT_COCLUSTERING = 0.6
+RESOLUTIONS, NULL_SEED, MAX_NULL_CELLS = (0.3, 1, 2), 100, 5_000
 SHAPES = ["Gaussian", "elongated", "skewed", "uniform", "curved"]
-RUN_OPTIONS = {"engine": "fast", "snc": False, "progress": False}
+RUN_OPTIONS = {"embed": "fixed", "engine": "fast", "snc": False, "progress": False, "n_jobs": 1}
 
 
-def score_groupings(adata: AnnData) -> dict[str, float]:
-    """Return the ARI with the known labels of the clusters, and of each way to merge them."""
-    groupings = {
-        "leiden": adata.obs["leiden"],
-        "runs": scstab.get.merged(adata),
-        "strict": scstab.get.merged(adata, min_coclustering=STRICT_COCLUSTERING),
-        "gaps": scstab.get.merged(adata, by="gaps"),
-    }
-    return {name: compute_known_ari(adata, labels) for name, labels in groupings.items()}
+def list_groupings(adata: AnnData, resolution: float) -> dict[str, pd.Series]:
+    """Return the clusters at ``resolution``, the default groups, and those of the runs alone."""
+    scored = add_leiden(adata.copy(), resolution=resolution)
+    scstab.tl.stability(scored, "leiden", **RUN_OPTIONS)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "No split could be tested")
+        groupings = {by: scstab.get.merged(scored, by=by) for by in ("evidence", "runs")}
+    return {"leiden": scored.obs["leiden"], **groupings}
 
 
-def print_scores(rows: dict[tuple[str, int, int], dict[str, float]]) -> None:
-    """Print the means over seeds of ``rows``, whose keys are the dataset, resolution and seed."""
-    table = pd.DataFrame.from_dict(rows, orient="index").groupby(level=[0, 1], sort=False).mean()
-    gains = table[["runs", "strict"]].sub(table["leiden"], axis=0).add_suffix("_gain")
-    table = table.join(gains).unstack(sort=False)
-    is_held_out = table.index.isin(HELD_OUT)
-    summary = {
-        "development": table[~is_held_out].mean(),
-        "held out": table[is_held_out].mean(),
-        "all": table.mean(),
-        "lowest": table.min(),
-    }
-    print(pd.concat([table, pd.DataFrame(summary).T]).round(3).to_string(), flush=True)
-
-
-def measure_known(*, scaled: bool, seeds: range = SEEDS) -> None:
-    """Print the ARI with the known labels before and after merging, on fixed coordinates."""
+def measure_known() -> None:
+    """Print the ARI of the clusters with the known labels, and its change by each merging."""
     rows = {}
-    for name in LABEL_COLUMNS:
-        adata = load_labelled(name, scaled=scaled)
-        for resolution, seed in product(RESOLUTIONS, seeds):
-            scored = add_leiden(adata.copy(), resolution=resolution, random_state=seed)
-            scstab.tl.stability(scored, embed="fixed", random_state=seed, **RUN_OPTIONS)
-            rows[name, resolution, seed] = score_groupings(scored)
-    print_scores(rows)
+    for name, scaled in product(LABEL_COLUMNS, (True, False)):
+        if scaled or name not in WITHOUT_COUNTS:
+            adata = load_labelled_expression(name, scaled=scaled)
+            for resolution in RESOLUTIONS:
+                groupings = list_groupings(adata, resolution).items()
+                rows[name, scaled, resolution] = {
+                    by: compute_known_ari(adata, labels) for by, labels in groupings
+                }
+    table = pd.DataFrame.from_dict(rows, orient="index")
+    table[["evidence", "runs"]] = table[["evidence", "runs"]].sub(table["leiden"], axis=0)
+    print(table.unstack(sort=False).round(3).to_string())
+    print(table.groupby(level=2).agg(["mean", "min"]).round(3).to_string(), flush=True)
 
 
-def cluster_counts(name: str, batch: str = "condition") -> AnnData:
-    """Return a dataset with its counts and ``obs["known"]``. ``batch`` applies to ``ifnb``."""
-    adata = load_dataset(name)
-    adata.obs["known"] = adata.obs[LABEL_COLUMNS[name]]
-    if name == "ifnb":
-        sc.pp.harmony_integrate(adata, batch=f"obs.{batch}", out="obsm.X_pca_harmony", rng=0)
-    return cluster_cells(adata)
-
-
-def measure_refitted() -> None:
-    """Print the same for the default runs, which select the genes and fit PCA and Harmony again."""
+def measure_single() -> None:
+    """Print the number of groups in simulated single populations, at resolution 1."""
     rows = {}
-    for name in LABEL_COLUMNS:
-        if name not in WITHOUT_COUNTS:
-            adata = cluster_counts(name)
-            for seed in SEEDS:
-                scored = add_leiden(adata.copy(), random_state=seed)
-                scstab.tl.stability(scored, random_state=seed, snc=False, progress=False)
-                rows[name, 1, seed] = score_groupings(scored)
-    print_scores(rows)
-
-
-def measure_populations() -> None:
-    """Print whether two distinct types share a group, with fixed and with rerun coordinates."""
-    pairs = {"pbmc3k": ("Platelet", "CD14+ Mono"), "ifnb": ("NK", "CD4 Naive T")}
-    for name, (first, second) in pairs.items():
-        adata = cluster_counts(name, batch="sample")
-        for embed in ("fixed", "auto"):
-            scored = scstab.tl.stability(adata, embed=embed, copy=True, **RUN_OPTIONS)
-            groups = pd.crosstab(adata.obs["known"], scstab.get.merged(scored)).idxmax(axis=1)
-            print(f"{name}, embed={embed!r}: {groups[[first, second]].to_dict()}", flush=True)
-
-
-def measure_overclustered() -> None:
-    """Print the number of groups for two distant Gaussians of 800 cells, in 5 dimensions."""
-    centres = np.repeat(10 * np.eye(2, 5), 800, axis=0)
-    for seed in SEEDS:
-        coordinates = centres + np.random.default_rng(seed).normal(size=centres.shape)
-        adata = cluster_coordinates(coordinates.astype(np.float32))
-        scstab.tl.stability(adata, **RUN_OPTIONS)
-        strict = scstab.get.merged(adata, min_coclustering=STRICT_COCLUSTERING)
-        counts = pd.concat(
-            [adata.obs["leiden"], scstab.get.merged(adata), strict], axis=1
-        ).nunique()
-        print(f"clusters, groups and strict groups: {counts.tolist()}", flush=True)
+    for design in list_null_designs(NULL_SEED):
+        if design.cell_count <= MAX_NULL_CELLS and design.batches != "uncorrected":
+            groupings = list_groupings(load_null(design), 1)
+            rows[design.name] = {by: labels.nunique() for by, labels in groupings.items()}
+    table = pd.DataFrame.from_dict(rows, orient="index")
+    print(table.to_string(), f"\nOne group, of {len(table)}: {(table == 1).sum().to_dict()}")
 
 
 def draw_population(shape: str, cell_count: int, generator: np.random.Generator) -> np.ndarray:
@@ -160,7 +107,7 @@ def measure_separated() -> None:
         draws = (distance * centres + generator.normal(size=(10, 900, 20))).astype(np.float32)
         counts = [
             sum(find_components(draw, resolution)[0] == 3 for draw in draws)
-            for resolution in RESOLUTIONS
+            for resolution in (1, 2)
         ]
         print(f"{distance} deviations apart: {counts} of 10 at resolutions 1 and 2", flush=True)
 
@@ -176,30 +123,12 @@ def measure_generated() -> None:
     print(table.groupby("shape", sort=False).sum().to_string())
 
 
-def measure_speed() -> None:
-    compile_kernels()
-    for name in ("melanoma_16k", "cytof_160k"):
-        adata = cluster_cells(load_dataset(name))
-        for function in (
-            partial(scstab.tl.stability, **RUN_OPTIONS),
-            scstab.get.merged,
-            scstab.get.boundaries,
-        ):
-            function_name = getattr(function, "func", function).__name__
-            print(f"{name}, {function_name}: {measure(partial(function, adata)).seconds:.2f} s")
-
-
 if __name__ == "__main__":
     benchmarks = {
-        "unscaled": partial(measure_known, scaled=False),
-        "scaled": partial(measure_known, scaled=True),
-        "fresh": partial(measure_known, scaled=True, seeds=FRESH_SEEDS),
-        "refitted": measure_refitted,
-        "populations": measure_populations,
-        "overclustered": measure_overclustered,
+        "known": measure_known,
+        "single": measure_single,
         "generated": measure_generated,
         "separated": measure_separated,
-        "speed": measure_speed,
     }
     print(describe_machine(), flush=True)
     for benchmark in sys.argv[1:] or benchmarks:
