@@ -95,7 +95,7 @@ def format_verdict(summary: ResultSummary, format_name: NameFormatter, max_named
         opening = f"The {subject} is" if len(table) == 1 else f"All {subject} are"
         runs = format_count(len(result.counted_runs), "run")
         return f"{opening} {reproducible}: recovered in at least {threshold} of {runs}."
-    counts = []
+    counts: list[str] = []
     for name, recovered_count, run_count in failing[["n_recovered", "n_runs"]].itertuples():
         count = (
             f"{recovered_count} of {run_count}"

@@ -1,5 +1,7 @@
 """The evidence for each boundary between adjacent clusters."""
 
+from typing import Any
+
 import pandas as pd
 from anndata import AnnData
 
@@ -86,7 +88,7 @@ def boundaries(
     2       B     C  unsupported
     """
     max_density_ratio = validate_proportion("max_density_ratio", max_density_ratio)
-    attrs = {"max_density_ratio": max_density_ratio, "annotation": annotation}
+    attrs: dict[str, Any] = {"max_density_ratio": max_density_ratio, "annotation": annotation}
     types = (
         [ResultType.STABILITY, ResultType.BOUNDARIES]
         if annotation is None

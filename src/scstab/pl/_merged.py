@@ -210,9 +210,9 @@ def _create_evidence_panel(analysis: BoundaryAnalysis, texts: dict[str, str]) ->
     def draw(ax: Axes) -> None:
         _style.set_rows(ax, len(texts), [], "number of boundaries", grid=False)
         ends = counts.cumsum(axis=1)
-        for name, colour in colours.items():
-            starts = ends[name] - counts[name]
-            ax.hlines(range(len(texts)), starts, ends[name], colour, linewidth=5.5, label=name)
+        for evidence, colour in colours.items():
+            starts, rows = ends[evidence] - counts[evidence], range(len(texts))
+            ax.hlines(rows, starts, ends[evidence], colour, linewidth=5.5, label=evidence)
         ax.set_xlim(0, max(1, counts.sum(axis=1).max()))
         ax.xaxis.set_major_locator(MaxNLocator(4, integer=True))
         _style.add_note_header(ax, "advice")

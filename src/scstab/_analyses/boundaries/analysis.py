@@ -173,7 +173,7 @@ class BoundaryAnalysis(ClusterEvidence, Analysis):
         if self.is_untested:
             return "No split could be tested in the genes, so no merge is advised."
         counts = self.pairs["evidence"].value_counts()
-        parts = [f"{counts[name]:,} {name}" for name in reversed(Evidence) if name in counts]
+        parts = [f"{counts[name]:,} {name}" for name in counts.index]
         pairs = format_count(len(self.pairs), "adjacent pair")
         return f"Split test of {pairs}: {join_words(parts)}."
 

@@ -74,7 +74,7 @@ class ClusterEvidence:
         """The caller's ``sample`` and ``qc``, or else those of the stored tests."""
         context, stored = self.context, SplitSettings()
         if self._entry is not None:
-            stored = SplitSettings.from_entry(self._entry, context.adata.obs.columns)
+            stored = SplitSettings.from_entry(self._entry, context.adata)
         qc = validate_list("qc", context.qc, validate_string) or stored.qc
         sample = stored.sample if context.sample is None else context.sample
         return stored._replace(sample=sample, qc=qc)

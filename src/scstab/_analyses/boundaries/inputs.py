@@ -97,8 +97,8 @@ def _select_source(adata: AnnData, layer: str | None) -> tuple[ExpressionSource,
     sources = [ExpressionSource(layer, False)]
     if layer is None:
         sources += [ExpressionSource(None, True), *layers]
-    stored = {source: matrices.get(format_source_name(*source)) for source in sources}
-    stored = {source: matrix for source, matrix in stored.items() if matrix is not None}
+    names = {source: format_source_name(*source) for source in sources}
+    stored = {source: matrices[name] for source, name in names.items() if name in matrices}
     if not stored:
         raise UnsupportedError("There is no expression. Put counts or log values into .X.")
 

@@ -1,6 +1,6 @@
 """The stored split tests: in a stability result, or under a key of their own."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -33,13 +33,19 @@ class SplitSettings(NamedTuple):
     random_state: int = 0
 
     @classmethod
-    def from_entry(cls, entry: Entry, columns: pd.Index) -> SplitSettings:
-        """Return the stored settings, less the ``.obs`` columns that no longer exist."""
+    def from_entry(cls, entry: Entry, adata: AnnData) -> SplitSettings:
+        """Return the stored settings, less the columns and the layer that no longer exist."""
         params = entry["params"]
-        settings = cls(**{name: read_setting(params, name) for name in cls._fields})
-        qc = [name for name in map(str, params.get("qc", ())) if name in columns]
-        return settings._replace(
-            sample=settings.sample if settings.sample in columns else None, qc=qc
+
+        def read_key(name: str, keys: Container[str]) -> str | None:
+            return key if (key := read_setting(params, name)) and key in keys else None
+
+        return cls(
+            read_key("sample", adata.obs.columns),
+            [name for name in map(str, params.get("qc", ())) if name in adata.obs.columns],
+            read_key("layer", adata.layers),
+            read_key("gene_symbols", adata.var.columns),
+            read_setting(params, "random_state"),
         )
 
 
