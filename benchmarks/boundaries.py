@@ -7,7 +7,6 @@ and without the datasets of ``HELD_OUT``.
 """
 
 import sys
-import time
 from functools import partial
 from itertools import product
 
@@ -23,7 +22,7 @@ from clustered import (
     load_null,
     preprocess_counts,
 )
-from common import add_leiden, describe_machine
+from common import add_leiden, describe_machine, time_call
 from labelled import read_dataset
 from scipy import sparse
 from scipy.stats import false_discovery_control, ttest_ind_from_stats
@@ -33,6 +32,7 @@ from scstab._analyses.boundaries.evidence import ALPHA, add_split_tests
 from scstab._analyses.boundaries.inputs import read_sampled_expression
 from scstab._core.labels import encode_labels
 from scstab._kernels.principal_components import compute_pca
+from scstab._summary.opening import open_result
 from scstab.tl._boundaries import add_boundaries
 
 NULL_SEED, MIN_CELLS, PLANTED_COUNT, DONOR_COUNT = 100, 30, 150, 8
@@ -190,15 +190,10 @@ def measure_speed(sizes: tuple[int, ...] = (20_000, 200_000)) -> None:
         **{f"resampled {size:,}": partial(resample_cells, size) for size in sizes},
     }
     for name, load in loaders.items():
-        adata, seconds = add_leiden(load()), []
-        for call in (
-            run,
-            partial(add_boundaries, key="leiden_stability", random_state=0, n_jobs=None),
-        ):
-            start = np.array([time.perf_counter(), time.process_time()])
-            call(adata)
-            seconds.append([time.perf_counter(), time.process_time()] - start)
-        total, tests = seconds
+        adata = add_leiden(load())
+        total = time_call(partial(run, adata))
+        result = open_result(adata, None)
+        tests = time_call(partial(add_boundaries, adata, result, 0, None))
         print(
             f"{name}: {len(scstab.get.boundaries(adata))} pairs in {tests[0]:.2f} s, "
             "{:.2f} of the rest's wall time and {:.2f} of its CPU time".format(

@@ -37,7 +37,15 @@ def save_analysis(
     columns: Iterable[str | None] = (),
     copy: bool = False,
 ) -> AnnData | None:
-    """Store ``entry``, an analysis of ``result``, which may have an annotation applied.
+    """Store ``entry``, an analysis of ``result``, which may have an annotation applied."""
+    entry = add_bookkeeping(adata, result, entry, columns)
+    return amend_result(adata, result.key, {name: entry}, copy=copy)
+
+
+def add_bookkeeping(
+    adata: AnnData, result: Result, entry: Mapping[str, Any], columns: Iterable[str | None] = ()
+) -> dict[str, Any]:
+    """Return ``entry`` as it is stored.
 
     It is stale once the result is, or once the runs, the annotation or any value in the ``.obs``
     ``columns`` change. Items of ``entry["params"]`` that are ``None`` are omitted.
@@ -54,7 +62,7 @@ def save_analysis(
         "partition": compute_digest(result.labels.codes),
         "runs": {key: getattr(run_sets, key) for key in RUN_SET_KEYS},
     }
-    return amend_result(adata, result.key, {name: {**entry, **bookkeeping}}, copy=copy)
+    return {**entry, **bookkeeping}
 
 
 def add_cluster_codes(table: pd.DataFrame, labels: Labels) -> pd.DataFrame:

@@ -30,8 +30,8 @@ MAX_FINDINGS, MAX_WORDS = 8, 250
 LIMITATION = "Reproducible does not mean biologically distinct."
 
 _MAX_NAMED_CLUSTERS, _MAX_DESCRIBED_CLUSTERS, _MAX_LIST_LENGTH = 10, 2, 3
-_MAX_VERDICT_WORDS, _MAX_WARNING_WORDS, _MAX_RERUN_WORDS = 55, 40, 70
-"""With the fixed text, these keep the first item within ``MAX_WORDS``."""
+_MAX_VERDICT_WORDS, _MAX_WARNING_WORDS = 55, 40
+"""These leave the definitions room within ``MAX_WORDS``."""
 
 
 class Findings(NamedTuple):
@@ -61,8 +61,10 @@ def build_findings(summary: ResultSummary, format_name: NameFormatter) -> Findin
         if _count_words(verdict) <= _MAX_VERDICT_WORDS:
             break
     warnings = [_truncate_words(warning, _MAX_WARNING_WORDS) for warning in list_warnings(summary)]
-    findings = Findings(warnings, verdict, _format_definitions(summary), [], [])
-    word_count = _count_words(*warnings, verdict, findings.definitions, LIMITATION)
+    word_count = _count_words(*warnings, verdict, LIMITATION)
+    definitions = _truncate_words(_format_definitions(summary), MAX_WORDS - word_count)
+    findings = Findings(warnings, verdict, definitions, [], [])
+    word_count += _count_words(definitions)
     for detail in format_details(summary, format_name):
         has_room = len(findings.details) < MAX_FINDINGS - 2
         if has_room and word_count + _count_words(detail) <= MAX_WORDS:
@@ -116,7 +118,7 @@ def _format_definitions(summary: ResultSummary) -> str:
     sentences = [
         f"A run is {run}; it recovers a {summary.noun} if their cells overlap with a Jaccard "
         f"index of at least {summary.thresholds.min_jaccard:g}.",
-        _truncate_words(describe_rerun_steps(result), _MAX_RERUN_WORDS),
+        describe_rerun_steps(result),
     ]
     return " ".join(filter(None, sentences))
 

@@ -13,10 +13,11 @@ from .._analyses.boundaries.inputs import (
     read_covariates,
     read_sampled_expression,
 )
-from .._analyses.boundaries.stored import SplitSettings, build_entry, digest_inputs, encode_clusters
+from .._analyses.boundaries.stored import SplitSettings, build_entry, digest_recipe, encode_clusters
 from .._analyses.interface import AnalysisContext
-from .._analyses.storage import save_analysis
+from .._analyses.storage import add_bookkeeping
 from .._analysis.boundaries import ClusteredGeometry, check_cluster_count, count_pairs
+from .._analysis.result import Result
 from .._core.arguments import Seed, validate_list, validate_seed, validate_string
 from .._core.recipe import Recipe, build_recipe
 from .._core.states import ResultType
@@ -135,16 +136,21 @@ def boundaries(
     return commit_result(adata, key, ResultType.BOUNDARIES, entry, fingerprints, {}, copy=copy)
 
 
-def add_boundaries(adata: AnnData, key: str, random_state: int, n_jobs: int | None) -> None:
-    """Store the split tests of the stability result ``key`` in it, if there is expression."""
-    result = read_result(adata, key)
+def add_boundaries(adata: AnnData, result: Result, random_state: int, n_jobs: int | None) -> Result:
+    """Return ``result`` with the split tests of its labels, if there is expression."""
     analysis = BoundaryAnalysis.load(AnalysisContext(adata, replace(result, analyses={})))
-    if list_expression_sources(adata) and not analysis.unavailable:
-        settings = analysis.settings._replace(random_state=random_state)
-        entry = build_entry(analysis.run_tests(settings, n_jobs), settings, analysis.covariates)
-        save_analysis(
-            adata, result, analysis.name, entry | {"inputs": digest_inputs(adata, result)}
-        )
+    if not list_expression_sources(adata) or analysis.unavailable:
+        return result
+    settings = analysis.settings._replace(random_state=random_state)
+    entry = build_entry(analysis.run_tests(settings, n_jobs), settings, analysis.covariates)
+    recipe = result.reference.recipe
+    # Unlike other analyses, these tests depend on the geometry and not on the runs.
+    fingerprints = compute_fingerprints(
+        adata, graphs=[recipe.obsp], representations=[recipe.use_rep], scored=result.labels.codes
+    )
+    entry = add_bookkeeping(adata, result, entry)
+    entry |= {"fingerprints": fingerprints, "recipe": digest_recipe(result)}
+    return replace(result, analyses={**result.analyses, analysis.name: entry})
 
 
 def _find_scored_reference(adata: AnnData, labels: str) -> Reference | None:

@@ -82,12 +82,9 @@ def run_tool(
     result = run_perturbations(stored, plans, dataset, reruns, settings)
     is_checked = reference.is_stated or reference.recipe.algorithm != "custom"
     checked = context.reference if is_checked else None
-    copied = save_result(adata, result, names, options.store, checked, copy=options.copy)
     if test_boundaries:
-        add_boundaries(
-            adata if copied is None else copied, key, options.random_state, options.n_jobs
-        )
-    return copied
+        result = add_boundaries(adata, result, options.random_state, options.n_jobs)
+    return save_result(adata, result, names, options.store, checked, copy=options.copy)
 
 
 def _rename_plan(plan: Plan, name: str | None, prefix: bool) -> Plan:

@@ -47,7 +47,7 @@ class BoundaryAnalysis(ClusterEvidence, Analysis):
 
     name = "boundaries"
     stored_keys = (
-        "inputs",
+        "recipe",
         *(f"params/{name}" for name in BOUNDARY_PARAMS),
         *(f"table/{name}" for name in BOUNDARY_COLUMNS),
     )

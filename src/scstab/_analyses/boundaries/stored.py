@@ -1,7 +1,6 @@
 """The stored split tests: in a stability result, or under a key of their own."""
 
 from collections.abc import Container, Mapping, Sequence
-from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,14 +8,14 @@ import pandas as pd
 from anndata import AnnData
 
 from ..._analysis.result import Result
-from ..._core.arrays import compute_digest, load_into_memory
+from ..._core.arrays import compute_digest
 from ..._core.labels import Labels, encode_labels
 from ..._core.staleness import Staleness
 from ..._core.states import ResultType
 from ..._io.entries import open_entry, read_entry
 from ..._io.fingerprints import check_staleness
 from ..._io.layout import list_result_keys
-from ..._io.slots import get_recorded_params, read_column, read_setting
+from ..._io.slots import read_column, read_setting
 from .artefacts import Covariate
 from .evidence import classify_evidence
 
@@ -67,26 +66,22 @@ def build_entry(
 
 def find_entry(adata: AnnData, result: Result) -> Entry | None:
     """Return the current tests of the result's labels. Those of ``tl.boundaries`` come first."""
-    digest = compute_digest(result.labels.codes)
-    for key in list_result_keys(adata, ResultType.BOUNDARIES):
-        fingerprints = get_recorded_params(adata, key).get("fingerprints", {})
-        if read_setting(fingerprints, "scored") == digest and not check_staleness(
-            adata, fingerprints
-        ):
-            return read_entry(adata, key)
-    entry = result.analyses.get(ResultType.BOUNDARIES)
-    if entry is None or replace(result.staleness, labels=()):
-        return None
-    return entry if read_setting(entry, "inputs") == digest_inputs(adata, result) else None
+    entries = [read_entry(adata, key) for key in list_result_keys(adata, ResultType.BOUNDARIES)]
+    candidates = [(entry, entry["params"]["fingerprints"]) for entry in entries]
+    own = result.analyses.get(ResultType.BOUNDARIES)
+    if own is not None and read_setting(own, "recipe") == digest_recipe(result):
+        candidates.append((own, own["fingerprints"]))
+    for entry, fingerprints in candidates:
+        if not check_staleness(adata, fingerprints, scored=result.labels.codes):
+            return entry
+    return None
 
 
-def digest_inputs(adata: AnnData, result: Result) -> str:
-    """Digest the labels and their geometry, since a stored analysis outlives a change of recipe."""
+def digest_recipe(result: Result) -> str:
+    """Digest the settings of the geometry, since a stored analysis outlives a change of recipe."""
     recipe = result.reference.recipe
-    stored = get_recorded_params(adata, result.key)["fingerprints"]
-    graphs = load_into_memory(stored.get("graphs", {})).get("digests", ())
-    settings = recipe.use_rep, recipe.n_pcs, recipe.metric, recipe.n_neighbors, *graphs
-    return compute_digest(result.labels.codes, *map(str, settings))
+    settings = recipe.use_rep, recipe.n_pcs, recipe.metric, recipe.n_neighbors, recipe.obsp
+    return compute_digest(*map(str, settings))
 
 
 def encode_clusters(labels: Labels) -> dict[str, Any]:
