@@ -99,7 +99,9 @@ def find_counts(adata: AnnData, layer: str | None) -> tuple[ExpressionSource, sp
             )
         source = Input(f"layers.{layer}")
     if source.counts is True:
-        counts = load_cells(stored, Pipeline(input=source)).expression.matrix
+        recovered = load_cells(stored, Pipeline(input=source)).counts
+        assert recovered is not None
+        counts = recovered.matrix
     else:
         counts = stored.matrices[source.slot].read()
     blocks = split_range(counts.size, _BLOCK_ENTRIES)

@@ -79,7 +79,7 @@ def draw_persistence(
             if not row.n_differential:
                 text = f"not tested: {row.reason}" if row.reason else "no differential gene"
                 style: Kwargs = {"va": "center", "fontsize": SMALL, **_style.LITERAL_TEXT}
-                ax.text(0, index, truncate_text(text, 64), color=GREY, **style)
+                ax.text(0, index, truncate_text(text, 84), color=GREY, **style)
                 continue
             note = f"{row.n_persistent:,}/{row.n_differential:,}"
             if row.n_absent:

@@ -105,7 +105,7 @@ class DifferentialExpression(Analysis):
             return (self.gene_table if by is None else self.cluster_table).copy()
         columns = {key: self.arrays[key] for key in RUN_ARRAYS}
         table = build_per_run_table(self.clusters.index, self.run_sets, columns)
-        return table[np.repeat(self.clusters["reason"] == "", len(self.run_sets.runs)).to_numpy()]
+        return table[(self.clusters["reason"] == "").to_numpy().repeat(len(self.run_sets.runs))]
 
     @cached_property
     def gene_table(self) -> pd.DataFrame:
