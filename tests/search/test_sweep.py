@@ -106,14 +106,26 @@ def test_recovery_equals_brute_force_on_scanpy_subsamples(seed):
 
 def test_finds_five_cell_lines():
     adata = load_clustered_dataset("mixology_5cl")
+    del adata.obs["leiden"]
     labels = run_sweep(adata)
     assert labels.nunique() == 5
     assert adjusted_rand_score(labels, adata.obs["cell_line"]) > 0.99
 
 
+def test_advice_names_a_small_fragile_cluster_of_a_passing_clustering():
+    adata = load_clustered_dataset("mixology_5cl")
+    run_sweep(adata, resolutions=[1], null=False, embed="fixed")
+    smallest = adata.obs["leiden"].value_counts().idxmin()
+    answer = get.sweep(adata).attrs["answer"]
+    assert answer.endswith(f"Keep it and report cluster {smallest} as not reproducible.")
+
+
 def test_cluster_count_on_pbmc3k_is_similar_across_seeds():
     adata = load_clustered_dataset("pbmc3k")
-    counts = [run_sweep(adata, null=False, random_state=seed).nunique() for seed in range(10)]
+    counts = [
+        run_sweep(adata, null=False, embed="fixed", random_state=seed).nunique()
+        for seed in range(10)
+    ]
     assert np.median(counts) >= 6
     assert np.sum(abs(counts - np.median(counts)) <= 1) >= 9
 

@@ -150,17 +150,19 @@ class SweepSummary(SearchSummary):
             return f"Start from resolution {finest}, and check its clusters' markers."
         resolution, row = next(self.present_rows.iterrows())
         counts = self.table["n_clusters"][self.candidates]
+        failing = self._format_failing_clusters(resolution)
         if row["passes"]:
-            if counts[self.finest_passing] <= row["n_clusters"]:
-                return "Keep it."
-            return f"Keep it, or use resolution {finest} for finer clusters."
+            advice = f"Keep it and report {failing} as not reproducible" if failing else "Keep it"
+            if counts[self.finest_passing] > row["n_clusters"]:
+                advice += f", or use resolution {finest} for finer clusters"
+            return f"{advice}."
         distances = [
             (abs(count - row["n_clusters"]), abs(value - resolution))
             for value, count in counts.items()
         ]
         nearest = self._format_resolution(self.candidates[distances.index(min(distances))])
         advice = f"Use resolution {nearest}, the nearest that passes"
-        if failing := self._format_failing_clusters(resolution):
+        if failing:
             advice += f", or keep yours and report {failing} as not reproducible"
         return f"{advice}."
 
