@@ -130,7 +130,7 @@ def test_regression_on_deleted_column_is_not_absorbed_by_a_tolerance():
     "options", [{"svd_solver": "randomized"}, {"chunked": True, "chunk_size": 100}]
 )
 def test_stages_before_an_approximate_solver_are_inferred(options):
-    adata = make_preprocessed(genes=TOP_GENES)
+    adata = make_preprocessed(genes=TOP_GENES, scale={"max_value": 10})
     sc.pp.pca(adata, COMPONENT_COUNT, **options)
     pipeline, reason, _ = infer_stages(adata)
     assert (pipeline["select_genes"], reason) == (SelectGenes(100), "")

@@ -124,14 +124,7 @@ class StageSearch:
         """Return the simplest equivalent of a match, with what the data say of each parameter."""
         rivals: dict[type[Stage], list[Stage]] = {}
         for stage_type in reversed(list(map(type, stages))):
-            values = {key: getattr(stages[key[0]], key[1]) for key in _list_free_parameters(stages)}
-            alternatives = [
-                _set_values(
-                    x, {key: values[key] for key in values.keys() & _list_free_parameters(x)}
-                )
-                for x in self._iterate_alternatives(stages, stage_type)
-            ]
-            matches = list(filter(self.is_match, alternatives))
+            matches = list(filter(self.is_match, self._iterate_alternatives(stages, stage_type)))
             stages = min([*matches, stages], key=len)
             rivals[stage_type] = [x for match in matches for x in match if type(x) is stage_type]
         described = []
@@ -169,7 +162,11 @@ class StageSearch:
         if stage_type is not SelectGenes:
             yield others
         for candidate in stage_type.infer(self.evidence, self.apply(stages[:index])):
-            yield (*others[:index], candidate, *others[index:])
+            changed = (*others[:index], candidate, *others[index:])
+            yield changed
+            if len(others) < len(stages):  # a variant may keep the values that were fitted
+                keys = set(_list_free_parameters(stages)) & set(_list_free_parameters(changed))
+                yield _set_values(changed, {key: getattr(stages[key[0]], key[1]) for key in keys})
 
     def _iterate_fits(self, stages: Stages) -> Iterator[Stages]:
         """Yield fits of ``stages`` and of its nearest alternatives."""

@@ -102,7 +102,7 @@ class Combat(Stage):
         object.__setattr__(self, "covariates", tuple(covariates))
 
     def apply(self, cells: Cells) -> Cells:
-        """Scanpy's function is dense. Here the shifts are an offset, so sparse values stay sparse."""
+        """Unlike in scanpy, the shifts are an offset, so a sparse matrix stays sparse."""
         codes = encode_batches(cells.read_column(self.key))
         sizes = np.bincount(codes)
         if len(sizes) == 1:
@@ -128,10 +128,9 @@ class Combat(Stage):
         means, variances = np.array(moments).transpose(1, 0, 2)
         deviations = np.sqrt((sizes - 1) @ variances / len(codes))
         inverses = np.divide(1, deviations, out=np.zeros(len(deviations)), where=deviations > 0)
-        estimates = map(
-            _shrink_batch_effects, sizes.tolist(), means * inverses, variances * inverses**2
-        )
-        shifts, factors = np.array(list(estimates)).transpose(1, 0, 2)
+        batches = zip(sizes.tolist(), means * inverses, variances * inverses**2, strict=True)
+        estimates = [_shrink_batch_effects(*batch) for batch in batches]
+        shifts, factors = np.array(estimates).transpose(1, 0, 2)
         corrected = _scale_batches(residuals, codes, factors)
         corrected = corrected.add_offset(Offset(indicators, -shifts * factors * deviations))
         return cells.replace(expression=corrected.add_offset(Offset(*kept)))
