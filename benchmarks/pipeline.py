@@ -2,16 +2,18 @@
 
 Usage: python benchmarks/pipeline.py [ROW ...]
 
-A row is ``agreement``, the name of one of its datasets, ``speed_pca``, ``speed_harmony`` or
-``scale``. By default all are run.
+A row is ``agreement``, the name of one of its datasets, a key of ``SPEED_ROWS``, ``scale`` or
+``atlas``. By default all are run.
 """
 
 import argparse
 import os
 import statistics
 import time
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -19,7 +21,7 @@ import pandas as pd
 import scanpy as sc
 from anndata import AnnData, read_h5ad
 from anndata.acc import A
-from common import describe_machine, format_outcome, measure, time_call
+from common import Cost, call_in_new_process, describe_machine, format_outcome, measure, time_call
 from sklearn.metrics import adjusted_rand_score
 
 import scstab
@@ -29,6 +31,7 @@ TIMED_LOOP_RUN_COUNT = 3
 COMPILATION_CELL_COUNT = 9_000
 """Enough for scanpy to use, and so compile, its approximate neighbour search."""
 SCALE_CELL_COUNT, SCALE_GENE_COUNT = 200_000, 2_000
+ATLAS_SAMPLE_COUNT = 50
 
 
 class Analysis(NamedTuple):
@@ -39,6 +42,7 @@ class Analysis(NamedTuple):
     genes: dict[str, Any] | None = None
     subset_genes: bool = False
     """Whether ``.X`` keeps only the selected genes, and ``.raw`` all of them."""
+    regresses_depth: bool = False
     scale: dict[str, Any] | None = None
     n_comps: int = 50
     batch: str | None = None
@@ -49,6 +53,7 @@ class Analysis(NamedTuple):
     def compute_pca(self, counts: AnnData) -> AnnData:
         adata = counts.copy()
         adata.layers["counts"] = adata.X.copy()
+        adata.obs["total_counts"] = np.asarray(adata.X.sum(axis=1)).ravel()
         sc.pp.normalize_total(adata, target_sum=self.target_sum)
         sc.pp.log1p(adata, base=self.log_base)
         if self.genes is not None:
@@ -57,6 +62,8 @@ class Analysis(NamedTuple):
         if self.subset_genes:
             adata.raw = adata
             adata = adata[:, adata.var["highly_variable"]].copy()
+        if self.regresses_depth:
+            sc.pp.regress_out(adata, [A.obs["total_counts"]])
         if self.scale is not None:
             sc.pp.scale(adata, **self.scale)
         sc.pp.pca(adata, n_comps=self.n_comps)
@@ -157,10 +164,10 @@ def estimate_loop_time(analysis: Analysis, counts: AnnData, scored: AnnData) -> 
     leiden = time_step(lambda: analysis.cluster(adata))
     run_counts = scstab.get.runs(scored)["perturbation"].value_counts()
     # The refitted control needs one PCA, and a graph for each Harmony seed or else one.
-    harmony_count = (
-        run_counts.get("integration_seed", 0) + run_counts["control_refit"] if analysis.batch else 0
+    harmony_count = run_counts["control_refit"] if analysis.batch else 0
+    graph_count = run_counts.reindex(["representation", "n_neighbors"]).sum() + max(
+        1, harmony_count
     )
-    graph_count = run_counts["representation"] + run_counts["n_neighbors"] + max(1, harmony_count)
     leiden_count = run_counts.sum() - run_counts["subsample"]
     return (
         run_counts["subsample"] * subsample
@@ -171,11 +178,16 @@ def estimate_loop_time(analysis: Analysis, counts: AnnData, scored: AnnData) -> 
     )
 
 
-def report_speed(name: str, target: float) -> None:
-    analysis, counts = ANALYSES[name], read_counts(name)
+def report_speed(name: str, analysis: Analysis, tool: Callable[..., Any], target: float) -> None:
+    counts = read_counts(name)
     adata = analysis.run(counts)
-    call = partial(scstab.tl.stability, adata, progress=False, copy=True)
-    scored = call()  # also compiles
+
+    def call() -> AnnData:
+        scstab.tl.clear(adata, everything=True)  # so that every call infers the pipeline
+        tool(adata, progress=False)
+        return adata
+
+    scored = call().copy()  # also compiles
     # Each repeat times both sides, since the machine's speed drifts.
     timings = np.array(
         [
@@ -228,9 +240,47 @@ def report_scale(cell_count: int) -> None:
     )
 
 
+def report_atlas(cell_count: int) -> None:
+    """Print the memory of a new process that reads and scores an atlas of 50 samples."""
+    counts = draw_large_counts(cell_count)
+    samples = np.random.default_rng(0).integers(ATLAS_SAMPLE_COUNT, size=cell_count)
+    counts.obs["sample"] = pd.Categorical(samples.astype(str))
+    # Each sample detects each gene at a rate of its own.
+    rates = np.random.default_rng(1).uniform(0.6, 1, (ATLAS_SAMPLE_COUNT, counts.n_vars))
+    entry_rates = rates[np.repeat(samples, np.diff(counts.X.indptr)), counts.X.indices]
+    counts.X.data[:] = np.random.default_rng(2).binomial(counts.X.data.astype(int), entry_rates)
+    counts.X.eliminate_zeros()
+    analysis = TUTORIAL._replace(
+        genes=None, subset_genes=False, regresses_depth=True, batch="sample"
+    )
+    with TemporaryDirectory() as directory:
+        path = Path(directory) / "atlas.h5ad"
+        user_wall, _ = time_call(lambda: analysis.run(counts).write_h5ad(path))
+        cost, stage_names = call_in_new_process(score_atlas, path)
+    is_complete = {"regress_out", "scale", "harmony"} <= set(stage_names)
+    print(
+        f"atlas         user's pass {user_wall:.0f} s, scstab {cost.seconds:.0f} s, rerunning "
+        f"{', '.join(stage_names)}\n{'':13} process memory {cost.peak_mb / 1024:.1f} GB, limit 12: "
+        f"{format_outcome(cost.peak_mb <= 12 * 1024 and is_complete)}"
+    )
+
+
+def score_atlas(path: Path) -> tuple[Cost, list[str]]:
+    adata = read_h5ad(path)
+    cost = measure(partial(scstab.tl.stability, adata, progress=False))
+    return cost, list(scstab.get.pipeline(adata).preprocessing)
+
+
+UNSCALED = Analysis(genes={"n_top_genes": 2000}, n_comps=30)
+SCALED = TUTORIAL._replace(n_pcs=None)
+time_subsample = partial(report_speed, "zheng_sorted", tool=scstab.tl.subsample)
 SPEED_ROWS = {
-    "speed_pca": partial(report_speed, "zheng_sorted", 15),
-    "speed_harmony": partial(report_speed, "ifnb", 10),
+    "unscaled": partial(time_subsample, analysis=UNSCALED, target=15),
+    "scaled": partial(time_subsample, analysis=SCALED, target=25),
+    "regress_out": partial(
+        time_subsample, analysis=SCALED._replace(regresses_depth=True), target=25
+    ),
+    "harmony": partial(report_speed, "ifnb", ANALYSES["ifnb"], scstab.tl.stability, 10),
 }
 
 
@@ -238,10 +288,11 @@ def main() -> None:
     rows = {name: partial(report_agreement, name) for name in ANALYSES} | {
         **SPEED_ROWS,
         "scale": lambda: report_scale(options.cells),
+        "atlas": lambda: report_atlas(options.cells),
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("rows", nargs="*", choices=["agreement", *rows])
-    parser.add_argument("--cells", type=int, default=SCALE_CELL_COUNT, help="of the scale row")
+    parser.add_argument("--cells", type=int, default=SCALE_CELL_COUNT, help="of scale and atlas")
     options = parser.parse_args()
     print(describe_machine())
     for selection in options.rows or rows:

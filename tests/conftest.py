@@ -1,4 +1,5 @@
 import logging
+import os
 
 import matplotlib
 import pytest
@@ -14,6 +15,12 @@ from support import (
 import scstab
 
 matplotlib.use("agg")
+
+
+def pytest_xdist_setupnodes():
+    """Workers occupy every core, so the thread pools of their libraries would only spin."""
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+        os.environ.setdefault(name, "1")
 
 
 @pytest.fixture(scope="session")

@@ -26,6 +26,7 @@ from anndata.acc import A
 from support import (
     NO_PROGRESS,
     add_leiden,
+    add_neighbors,
     assert_rejected,
     ignore_library_warnings,
     make_cells,
@@ -64,6 +65,50 @@ def test_dask_matches_threads(adata, cluster):
     with joblib.parallel_config(backend="dask"):
         assert run_all_tools(adata) == expected
     assert all(cluster.run(lambda dask_worker: dask_worker.state.executed_count).values())
+
+
+@pytest.fixture(scope="module")
+def study():
+    adata = scstab.datasets.blobs()
+    adata.obs["sample"], adata.obs["condition"] = np.arange(600) % 6, np.arange(600) % 2
+    adata.obs["depth"], adata.raw = np.ravel(adata.layers["counts"].sum(axis=1)), adata
+    with ignore_library_warnings():
+        sc.pp.regress_out(adata, [A.obs["depth"]])
+        sc.pp.scale(adata, max_value=4)
+        sc.pp.pca(adata, n_comps=10)
+        sc.pp.harmony_integrate(adata, A.obs["donor"], rng=0)
+    return add_leiden(add_neighbors(adata, use=A.obsm["pca_harmony"]))
+
+
+def run_study(adata, **options):
+    run_tool("stability", adata, perturbations="subsample", **options)
+    scstab.tl.vary(adata, {"regress_out": [None], "harmony.theta": [4]}, **NO_PROGRESS, **options)
+    scstab.tl.differential_expression(adata, sample="sample", condition="condition", **options)
+    return to_plain_values(adata)
+
+
+def test_stages_and_analyses_do_not_depend_on_executor(study, cluster):
+    expected = run_study(study.copy(), n_jobs=1)
+    assert run_study(study.copy(), n_jobs=2) == expected
+    with joblib.parallel_config(backend="dask"):
+        assert run_study(study.copy()) == expected
+
+
+@pytest.mark.parametrize(
+    "target",
+    [
+        "scstab.stages.RegressOut.apply",
+        "scstab._analyses.boundaries.clusters.read_sampled_expression",
+    ],
+)
+def test_interrupt_in_stage_or_split_test_leaves_object_unchanged(study, monkeypatch, target):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    adata = study.copy()
+    monkeypatch.setattr(target, interrupt)
+    with assert_rejected(adata, None, KeyboardInterrupt):
+        run_tool("stability", adata, perturbations="subsample")
 
 
 def test_dask_matches_threads_on_large_data_path(cluster, monkeypatch):
@@ -114,7 +159,11 @@ def test_replay_in_processes_matches_serial_replay(adata, monkeypatch):
 def test_every_core_is_used_by_default(adata, monkeypatch):
     scstab.tl.set_reference(adata)
     monkeypatch.setattr(joblib._parallel_backends, "cpu_count", lambda: 3)
-    barrier, leiden, calls = threading.Barrier(3, timeout=60), _clustering.run_leiden, itertools.count()
+    barrier, leiden, calls = (
+        threading.Barrier(3, timeout=60),
+        _clustering.run_leiden,
+        itertools.count(),
+    )
 
     def wait_and_cluster(*arguments, **options):
         if next(calls) < 3:
