@@ -224,7 +224,7 @@ def test_kmeans_is_rejected_and_suggested_call_runs():
     adata = make_overlapping_cells().copy()
     adata.obs["kmeans"] = KMeans(7, n_init=1, random_state=0).fit_predict(adata.obsm["X_pca"])
     with pytest.warns(UserWarning, match="is not reproduced"):
-        run_suggested_call(adata, "kmeans", r"not a Leiden clustering.*would move \d+% .*engine=")
+        run_suggested_call(adata, "kmeans", r"not a Leiden clustering.*would move \d+% .*k-means")
     run_tool("seed", adata, "kmeans")
     assert get_saved_recipe(adata, "kmeans")[0] == "no"
 
@@ -232,16 +232,18 @@ def test_kmeans_is_rejected_and_suggested_call_runs():
 def test_error_suggests_storing_adjacency(adata):
     shuffled = np.random.default_rng(0).permutation(adata.n_obs)
     graph = adata.obsp["connectivities"][shuffled][:, shuffled]
-    with assert_rejected(add_leiden(adata, adjacency=graph), "adjacency=, store it in .obsp.*CPM"):
+    with assert_rejected(
+        add_leiden(adata, adjacency=graph), "adjacency= that is not in .obsp.*CPM"
+    ):
         run_tool("seed", adata)
     adata.obsp["custom"] = graph
     run_tool("seed", adata)
     assert (get_saved_recipe(adata)[0], get_saved_recipe(adata)[1]["obsp"]) == ("exactly", "custom")
 
 
-def test_error_suggests_pca_if_only_umap_is_stored(adata):
+def test_error_suggests_standard_pipeline_if_only_umap_is_stored(adata):
     stripped = anndata.AnnData(np.ones((400, 60)), adata.obs, obsm={"X_umap": adata.obsm["X_umap"]})
-    with assert_rejected(stripped, r"\nsc\.pp\.pca\(adata\)$"):
+    with assert_rejected(stripped, r"pipeline='standard'\)$"):
         run_tool("seed", stripped)
     stripped = anndata.AnnData(obs=adata.obs, obsm=stripped.obsm)
     with ignore_library_warnings():

@@ -119,10 +119,11 @@ def test_overwritten_record_gets_fitted_resolution(separated):
 def test_identical_columns_keep_records_and_copy_is_ambiguous(separated, engine):
     add_leiden(separated, resolution=0.3, out=A.obs["second"])
     separated.obs["copy"] = separated.obs["second"]
-    pattern = r"'leiden' \(Leiden at resolution 0.1\) and 'second' \(Leiden at resolution 0.3\)"
-    with assert_rejected(separated, pattern):
+    with assert_rejected(separated, "several clusterings: 'leiden', 'second'"):
         run_tool("seed", separated, engine=engine)
-    run_suggested_call(separated, "copy", pattern)
+    with pytest.warns(UserWarning, match="assumed to be Leiden at resolution 0.1.*'second'"):
+        run_tool("seed", separated, "copy", engine=engine)
+    assert get_saved_recipe(separated, "copy")[2]["resolution"] == "assumed"
     for name, resolution in {"leiden": 0.1, "second": 0.3, "copy": 0.1}.items():
         run_tool("seed", separated, name, engine=engine)
         assert get_params(separated, f"{name}_stability")["recipe"]["resolution"] == resolution
@@ -146,7 +147,8 @@ def test_copy_of_sweep_partition_inherits_unambiguous_recipe(separated):
     )
     run_tool("seed", separated, "fine")
     assert get_saved_recipe(separated, "fine")[1]["resolution"] == 8
-    run_suggested_call(separated, "coarse", "resolution 0.1.*resolution 0.3")
+    with pytest.warns(UserWarning, match="resolution 0.1.*'resolution_sweep_0.3'"):
+        run_tool("seed", separated, "coarse")
     assert get_saved_recipe(separated, "coarse")[0] != "no"
 
 
@@ -217,16 +219,15 @@ def test_clustering_column_is_found_by_name(separated, column):
 
 
 @pytest.mark.parametrize(
-    ("column", "suggests_annotation"),
+    ("column", "cause"),
     [
-        ("seurat_clusters", False),
-        ("RNA_snn_res.0.5", False),
-        ("cellcharter_niche", False),
-        ("kind", True),
+        ("seurat_clusters", "lack some of the clustered cells"),
+        ("RNA_snn_res.0.5", "lack some of the clustered cells"),
+        ("cellcharter_niche", "lack some of the clustered cells"),
+        ("kind", "Another clusterer"),
     ],
 )
-def test_error_suggests_annotation_only_for_unknown_column(adata, column, suggests_annotation):
+def test_error_suspects_another_clusterer_only_for_unknown_column(adata, column, cause):
     remove_clustering(adata).obs[column] = np.arange(adata.n_obs) % 4
-    with pytest.raises(ValueError, match="clustering of anything") as error:
+    with assert_rejected(adata, f"clustering of anything.*{cause}"):
         run_tool("seed", adata, column)
-    assert ("annotation=" in str(error.value)) == suggests_annotation

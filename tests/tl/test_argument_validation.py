@@ -51,7 +51,7 @@ def test_merged_labels_are_scored_through_their_clustering(adata, tool, column):
 
 def test_annotation_unrelated_to_any_clustering_is_rejected(adata):
     adata.obs["cell_type"] = np.where(adata.obsm["X_pca"][:, 9] > 0, "T", "B")
-    with assert_rejected(adata, "not a Leiden clustering.*steps=.*annotation='cell_type'"):
+    with assert_rejected(adata, "(?s)No clustering.*'cell_type', pipeline='standard'"):
         call_tool("seed", adata, "cell_type")
 
 

@@ -203,16 +203,15 @@ def test_vanished_lineage_is_absent_and_others_are_scored(two_objects):
     assert set(table["vanishes_with"].filter(like="T")) == {"T"}
 
 
-def test_few_edited_or_missing_labels_are_scored_as_given(restricted):
+def test_edited_and_missing_labels_are_not_scored(restricted):
     labels = restricted.obs["cell_type"].astype(object)
     labels.iloc[:4], labels.iloc[4:60] = "doublet", None
     restricted.obs["cell_type"] = labels
     with pytest.warns(UserWarning, match="4 cells.*'doublet'"):
         scstab.tl.seed(restricted, "cell_type", **NO_PROGRESS)
     table = get.clusters(restricted, by="cluster")
-    assert list(table.index[~table["reproducible"]]) == ["doublet"]
-    assert get.cells(restricted)["confidence"].isna().equals(labels.isna())
-    assert set(get.cells(restricted)["confidence"].iloc[:4]) == {0}
+    assert set(table.index[table["reproducible"]]) == set(table.index) == set(SUBTYPES)
+    assert list(np.flatnonzero(get.cells(restricted)["confidence"].isna())) == list(range(60))
 
 
 def test_compare_names_external_partition_by_published_labels(restricted):
@@ -227,7 +226,7 @@ def test_compare_names_external_partition_by_published_labels(restricted):
 @pytest.mark.parametrize(
     ("make_steps", "message"),
     [
-        (lambda t_cells: ["leiden"], "do not explain the labels.*'leiden'.*annotation="),
+        (lambda t_cells: ["leiden"], "(?s)do not explain 'cell_type'.*'leiden'.*'standard'"),
         (
             lambda t_cells: ["leiden", (t_cells[:150].copy(), "leiden")],
             "Step 2, 'leiden', is not a sub",
@@ -258,8 +257,8 @@ def test_subclusters_copied_from_second_object_ask_for_that_object(two_objects):
         scstab.tl.stability(adata, "cell_type")
 
 
-def test_labels_that_no_clustering_explains_name_steps_and_annotation(two_objects):
-    with assert_rejected(two_objects[0], r"(?s)steps=.*annotation="):
+def test_labels_that_no_clustering_explains_name_steps_and_standard_pipeline(two_objects):
+    with assert_rejected(two_objects[0], r"(?s)steps=.*pipeline='standard'"):
         scstab.tl.stability(two_objects[0], "cell_type")
 
 
@@ -315,7 +314,7 @@ def test_runs_of_replaced_second_object_are_dropped(stated, two_objects):
     scstab.tl.subsample(stated, "cell_type", n_runs=2, **NO_PROGRESS)
     t_cells = cluster_cells(two_objects[1], 5, 0.3)
     with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", ".*do not have the majority label")
+        warnings.filterwarnings("ignore", ".*does not follow the clusters")
         scstab.tl.set_reference(stated, "cell_type", steps=["leiden", (t_cells, "leiden")])
     scstab.tl.seed(stated, "cell_type", **NO_PROGRESS)
     assert list(get.summary(stated).index) == ["seed"]

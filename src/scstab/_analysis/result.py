@@ -94,7 +94,8 @@ class Result:
     def scope(self) -> str:
         """The qualifier that every headline verdict carries, or an empty string."""
         modes = {self.perturbation_info[name].coordinates for name in self.rerun_perturbations}
-        return "on fixed coordinates" if modes == {Coordinates.STORED} else ""
+        scope = "on fixed coordinates" if modes == {Coordinates.STORED} else ""
+        return f"by a standard pipeline {scope}".strip() if self.reference.is_standard else scope
 
     @property
     def reference_name(self) -> str:

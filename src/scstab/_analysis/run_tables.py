@@ -106,5 +106,12 @@ def _build_parameter_table(reference: Reference) -> pd.DataFrame:
     }
     if rows and reference.is_induced_subgraph:
         rows["induced_subgraph"] = (True, Source.INFERRED.value)
+    origin = reference.origin
+    if rows and reference.is_standard:
+        rows["pipeline"] = ("standard, not the one that made the labels", Source.STATED.value)
+    if rows and origin.alternatives:
+        rows["alternatives"] = (", ".join(origin.alternatives), Source.ASSUMED.value)
+    if rows and origin.edited_cell_count:
+        rows["n_edited"] = (origin.edited_cell_count, Source.INFERRED.value)
     index = pd.Index(list(rows), name="item")
     return pd.DataFrame(list(rows.values()), index, ["value", "source"], dtype=object)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from functools import lru_cache
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -35,6 +35,9 @@ class Labels(NamedTuple):
     def is_ordered_by_size(self) -> bool:
         return bool((np.diff(self.to_categorical().value_counts().to_numpy()) <= 0).all())
 
+    def is_numbered(self) -> bool:
+        return all(map(str.isdecimal, self.names))
+
     def count_cells(self) -> dict[str, int]:
         counts = np.bincount(self.codes + 1, minlength=len(self.names) + 1)[1:]
         return dict(zip(self.names, counts.tolist(), strict=True))
@@ -43,6 +46,20 @@ class Labels(NamedTuple):
         categories = pd.Index(self.order, dtype="str")
         positions = np.append(categories.get_indexer(self.names), -1)
         return pd.Categorical.from_codes(positions[self.codes], categories)
+
+
+class LabelOrigin(NamedTuple):
+    """What qualifies the statement that a reference's pipeline made its labels."""
+
+    clustering: Literal["stored", "replayed", "rerun", "standard"] = "stored"
+    """Where the clusters of the first step come from: a column, a verified replay or a mere rerun
+    of an overwritten column's record, or the standard pipeline."""
+    alternatives: tuple[str, ...] = ()
+    """The other columns that explain the labels equally well."""
+    edited_cell_count: int = 0
+    """The number of cells that have no score, because the steps do not explain their label."""
+    edited_labels: tuple[str, ...] = ()
+    """The labels that have only such cells."""
 
 
 def to_numbered_categorical(partition: np.ndarray) -> pd.Categorical:

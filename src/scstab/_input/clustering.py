@@ -58,6 +58,7 @@ def read_clustering_inputs(adata: AnnData, n_jobs: int | None = None) -> Cluster
         widths=widths,
         clusterable_representations=clusterable,
         saved_references=list(saved),
+        references_with_steps=[name for name in saved if "steps" in saved[name]],
         stated_references=[name for name in saved if read_setting(saved[name], "explicit")],
         read_labels=cache(partial(_read_optional_labels, adata)),
         read_texts=lambda name, cells: list(map(str, read_column(adata, name).iloc[cells])),

@@ -1,11 +1,13 @@
 """Write a result atomically, and only to slots that are free or that it still manages."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from enum import StrEnum
 from functools import cache
 from importlib.metadata import version
 from typing import Any
 
+import numpy as np
 import pandas as pd
 from anndata import AnnData
 
@@ -126,6 +128,22 @@ def save_references(adata: AnnData, references: Mapping[str, Any], *, copy: bool
     return _replace_slots(adata, {}, {"uns": _update_references(adata, [], references)}, copy)
 
 
+def save_coordinates(adata: AnnData, key: str, coordinates: np.ndarray) -> None:
+    _replace_slots(adata, {}, {"obsm": {key: coordinates}}, copy=False)
+
+
+@contextmanager
+def restore_on_error(adata: AnnData) -> Iterator[None]:
+    """Restore the slots that scstab writes after any exception, Ctrl-C included."""
+    backup = adata.obs, dict(adata.obsm), dict(adata.uns)
+    try:
+        yield
+    except BaseException:
+        if not adata.is_view:  # A write turns a view into an actual object.
+            adata.obs, adata.obsm, adata.uns = backup
+        raise
+
+
 def remove_results(
     adata: AnnData, keys: Iterable[str], *, recipes: bool, copy: bool
 ) -> AnnData | None:
@@ -209,8 +227,7 @@ def _replace_slots(
     new_obs = load_into_memory(adata.obs).drop(columns=removed["obs"])
     if obs:
         new_obs = pd.concat([new_obs, pd.DataFrame(obs, index=new_obs.index)], axis=1)
-    backup = adata.obs, dict(adata.obsm), dict(adata.uns)
-    try:
+    with restore_on_error(adata):
         with ignore_duplicate_names():
             adata.obs = new_obs  # first, because it turns a view into an actual object
         for slot, values in (("obsm", obsm), ("uns", uns)):
@@ -218,9 +235,6 @@ def _replace_slots(
             for name in set(removed[slot]).intersection(mapping.keys()):
                 del mapping[name]
             mapping.update(values)
-    except BaseException:
-        adata.obs, adata.obsm, adata.uns = backup
-        raise
     return adata if copy else None
 
 

@@ -9,15 +9,17 @@ import pandas as pd
 from anndata import AnnData
 
 from .._core.arrays import compute_digest, load_into_memory
-from .._core.labels import Labels, encode_labels
+from .._core.labels import LabelOrigin, Labels, encode_labels
 from .._core.recipe import Parameter
 from .._core.states import Source
+from .._reference.steps import exclude_edited_cells
 from .._runs.reference import Preprocessing, Reference, Step
 from ..stages._clustering import CLUSTERING_PARAMETERS
 from ..stages._serialization import UnavailableStage, decode_pipeline, encode_pipeline
 from .fingerprints import Fingerprints, check_staleness, compute_fingerprints
 from .migrations import migrate_reference
 from .schema import (
+    ORIGIN_FIELDS,
     PREPROCESSING_FIELDS,
     REFERENCE_FIELDS,
     REFERENCES_KEY,
@@ -37,6 +39,12 @@ def encode_reference(reference: Reference) -> dict[str, Any]:
         record["recipe"] = {name: row.value for name, row in rows.items()}
         record["recipe_source"] = {name: row.source for name, row in rows.items()}
         record["pipeline"] = encode_pipeline(reference.root.pipeline)
+    if reference.origin != LabelOrigin():
+        record["origin"] = {
+            key: list(value) if isinstance(value, tuple) else value
+            for key, value in encode_fields(reference.origin, ORIGIN_FIELDS).items()
+            if value
+        }
     if reference.restrict_to is not None:
         column, categories = reference.restrict_to
         record["restrict_to"] = {"key": column, "categories": categories}
@@ -68,6 +76,13 @@ def decode_reference(name: str, labels: Labels, record: Mapping[str, Any]) -> Re
     )
     if any(isinstance(stage, UnavailableStage) for stage in pipeline.clustering.values()):
         fields["custom_clustering"] = pipeline.clustering
+    origin = decode_fields(record.get("origin", {}), ORIGIN_FIELDS)
+    fields["origin"] = LabelOrigin(
+        **{
+            name: tuple(map(str, value)) if np.ndim(value) else read_setting(origin, name)
+            for name, value in origin.items()
+        }
+    )
     step_records = record.get("steps", {})
     steps = tuple(_decode_step(step_records[key], labels) for key in sorted(step_records, key=int))
     return Reference(name, labels, parameters, restrict_to=restrict_to, steps=steps, **fields)
@@ -150,7 +165,11 @@ def load_stated_steps(adata: AnnData, name: str, labels: Labels) -> tuple[Step, 
     """Return the steps that were stated for ``name``, even if its labels or cells have changed."""
     record = _read_saved_record(adata, name)
     saved = record and decode_reference(name, labels, record)
-    return saved.steps if saved and saved.is_stated else ()
+    if not (saved and saved.is_stated):
+        return ()
+    return (
+        saved.steps if saved.origin.clustering == "stored" and not saved.origin.alternatives else ()
+    )
 
 
 def _iterate_restricted_labels(
@@ -158,7 +177,7 @@ def _iterate_restricted_labels(
 ) -> Iterator[Labels]:
     """Yield the labels as they may have been scored: restricted by codes, then by parent names."""
     if saved.restrict_to is None:
-        yield saved.labels
+        yield exclude_edited_cells(saved).labels if saved.origin.edited_cell_count else saved.labels
         return
     yield saved.labels.restrict(np.isin(saved.labels.codes, record["restrict_to"].get("codes", [])))
     column, categories = saved.restrict_to

@@ -153,7 +153,7 @@ def _read_current_labels(
     if params["reference"] not in adata.obs.columns:
         return scored
     current = encode_labels(read_column(adata, params["reference"]))
-    if "restrict_to" in params:
+    if "restrict_to" in params or "n_edited" in params.get("origin", {}):
         current = current.restrict(scored.codes >= 0)
     return current if np.array_equal(current.codes, scored.codes) else None
 

@@ -26,6 +26,12 @@ PREPROCESSING_FIELDS: FieldMap = {
     "stated_preprocessing": "is_stated",
     "preprocessing_failure": "failure",
 }
+ORIGIN_FIELDS: FieldMap = {
+    "clustering": "clustering",
+    "alternatives": "alternatives",
+    "n_edited": "edited_cell_count",
+    "edited_labels": "edited_labels",
+}
 STEP_FIELDS: FieldMap = {
     "n_cells": "cell_count",
     "n_clusters": "cluster_count",
@@ -90,6 +96,7 @@ _REFERENCE = _declare(
     *("pipeline", *REFERENCE_FIELDS, *PREPROCESSING_FIELDS),
     recipe=_declare(ANY_NAME),
     recipe_source=_declare(ANY_NAME),
+    origin=_declare(*ORIGIN_FIELDS),
     restrict_to=_declare("key", "categories", "codes"),
 )
 _STEP = _declare("name", *STEP_FIELDS, **_REFERENCE)

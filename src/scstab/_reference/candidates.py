@@ -76,6 +76,9 @@ class Candidate:
     def with_parameters(self, parameters: Parameters) -> Candidate:
         return replace(self, parameters=self.parameters | parameters)
 
+    def with_assumed_graph(self) -> Candidate:
+        return self.with_assumed(self.graph.parameters)
+
     def with_assumed(self, names: Iterable[str]) -> Candidate:
         return self.with_parameters(mark_assumed({name: self.parameters[name] for name in names}))
 

@@ -77,7 +77,7 @@ class InferenceContext:
     """``statement`` is ``None`` unless the user called ``set_reference``.
 
     With a statement the closest recipe is accepted even if it does not reproduce the labels,
-    unless ``requires_fit``.
+    unless ``requires_fit``. With ``allows_steps`` the labels may merge the recipe's clusters.
     """
 
     def __init__(
@@ -85,10 +85,12 @@ class InferenceContext:
         inputs: ClusteringInputs,
         name: str,
         labels: Labels,
-        statement: StatedRecipe | None,
+        statement: StatedRecipe | None = None,
         *,
         requires_fit: bool = False,
+        allows_steps: bool = False,
     ) -> None:
+        self.allows_steps = allows_steps
         self.requires_fit = requires_fit or statement is None
         self.inputs, self.name, self.labels = inputs, name, labels
         self.is_stated, self.statement = statement is not None, statement or StatedRecipe({})

@@ -50,6 +50,8 @@ class ClusteringInputs:
     """The representations that are neither display embeddings nor wide sparse matrices."""
     saved_references: list[str]
     """The columns that have a saved recipe."""
+    references_with_steps: list[str]
+    """Those of them that name the clusters of other columns, or of the standard pipeline."""
     stated_references: list[str]
     """The columns that ``set_reference`` was called on."""
     read_labels: Callable[[str], Labels | None]

@@ -1,12 +1,10 @@
 """The warnings and errors of recipe recovery. Each error ends in the next call to make."""
 
-from collections.abc import Mapping
-
 import numpy as np
 
 from .._core.errors import NextCallError, ToolCall
 from .._core.labels import Labels
-from .._core.messages import format_count, join_words, quote_names
+from .._core.messages import emit_warning, format_count, quote_names
 from .._core.recipe import NEIGHBOR_PARAMETERS, Recipe
 from .._core.states import Reproduction, Source
 from .._runs.reference import Reference
@@ -14,10 +12,22 @@ from ..metrics._contingency import ContingencyTable
 from .candidates import Candidate, diagnose_candidate
 from .check import Fit, summarize_fit
 from .context import InferenceContext
-from .records import is_clustering_column, list_clustering_columns
+from .records import is_clustering_column
 from .selection import Selection
-from .steps import SUBCLUSTER_NAME
+from .steps import SUBCLUSTER_NAME, find_closest_chain, format_edit_limit, make_standard_error
 from .thresholds import THRESHOLDS
+
+_ORIGIN_SENTENCES = {
+    "standard": "The runs used a standard pipeline, which is not the pipeline that made {name}.",
+    "replayed": (
+        "{name} merges or edits the clusters of its recorded clustering ({clusterer}), which a "
+        "replay restored."
+    ),
+    "rerun": (
+        "{name} has fewer labels than its recorded clustering ({clusterer}) gives, so they were "
+        "assumed to name merged clusters."
+    ),
+}
 
 
 def format_selection_warning(context: InferenceContext, selection: Selection) -> str:
@@ -42,8 +52,11 @@ def format_selection_warning(context: InferenceContext, selection: Selection) ->
         return ""
     if selection.stored is not None and recipe.obsp is None:
         sentences.insert(0, f"It does not fit {_format_graph(selection.stored.recipe)}.")
+    subject = repr(context.name)
+    if context.restrict_to:
+        subject += f", as a clustering of {int((context.labels.codes >= 0).sum()):,} of the cells,"
     return (
-        f"{context.name!r} is reproduced approximately by {rerun} "
+        f"{subject} is reproduced approximately by {rerun} "
         f"({_format_fit(context.labels, fit)}). {' '.join(sentences)} Every run gets a control. "
         "If you know the recipe, state it with scstab.tl.set_reference."
     )
@@ -89,20 +102,57 @@ def _format_fit(labels: Labels, fit: Fit) -> str:
     )
 
 
+def describe_origin(reference: Reference) -> list[str]:
+    """Return a sentence for each qualification in ``reference.origin``."""
+    origin, name = reference.origin, f"'{reference.name}'"
+    clusterer, sentences = _format_clusterer(reference.recipe), []
+    if reference.parameters and origin.clustering != "stored":
+        sentences.append(
+            _ORIGIN_SENTENCES[origin.clustering].format(name=name, clusterer=clusterer)
+        )
+    if reference.parameters and origin.alternatives:
+        source = f"'{reference.root.name}'" if reference.steps else clusterer
+        sentences.append(
+            f"The source of {name} was assumed to be {source}, although "
+            f"{quote_names(origin.alternatives, 5)} would explain it equally well."
+        )
+    if count := origin.edited_cell_count:
+        sentence = (
+            f"{format_count(count, 'cell')} whose label does not follow the clusters, as after "
+            f"manual edits, {'was' if count == 1 else 'were'} left out of the scores"
+        )
+        if origin.edited_labels:
+            sentence += f", so there is no verdict on {quote_names(origin.edited_labels, 5)}"
+        sentences.append(f"{sentence}.")
+    return sentences
+
+
+def warn_about_origin(reference: Reference) -> None:
+    if not (sentences := describe_origin(reference)):
+        return
+    if reference.origin.clustering != "stored" or not reference.steps:
+        condition, argument = "another clustering made the labels", "resolution=..."
+    elif reference.origin.alternatives:
+        condition, argument = "you know the source", "steps=[...]"
+    else:
+        condition, argument = "the labels have another origin", "pipeline='standard'"
+    emit_warning(
+        f"{' '.join(sentences)} If {condition}, call "
+        f"scstab.tl.set_reference(adata, {reference.name!r}, {argument})."
+    )
+
+
 def reject_annotation(context: InferenceContext) -> None:
-    """Raise if the labels have no record and only merge the clusters of another column."""
-    inputs, name = context.inputs, context.name
+    """Raise if a tool needs one clustering, and the labels merge the clusters of another column."""
+    inputs, name, labels = context.inputs, context.name, context.labels
     if context.is_stated or name in inputs.clustering_records:
         return
-    for column in list_clustering_columns(inputs):
-        clusters = inputs.read_labels(column)
-        assert clusters is not None
-        table = ContingencyTable(context.labels.codes, clusters.codes)
+    for column, clusters in find_closest_chain(inputs, name, labels)[:1]:
+        table = ContingencyTable(labels.codes, clusters.codes)
         if table.coverage == 1 and table.is_refinement and not table.is_identical:
             raise NextCallError(
                 f"{name!r} is not the output of a clustering: it merges the clusters of "
-                f"{column!r}. Tables, plots and the report give their scores by cell type with "
-                f"annotation={name!r}. To score them:",
+                f"{column!r}. To score those:",
                 ToolCall("stability", column),
             )
 
@@ -136,58 +186,25 @@ def reject_subclusters(context: InferenceContext) -> None:
     )
 
 
-def reject_ambiguous_records(
-    context: InferenceContext | None, references: Mapping[str, Reference]
-) -> None:
-    """Raise if identical columns have different confirmed records.
-
-    ``context`` is ``None`` if the user named no column.
-    """
-    recipes = {column: reference.recipe for column, reference in references.items()}
-    if len({(recipe.algorithm, recipe.resolution) for recipe in recipes.values()}) < 2:
-        return
-    columns = join_words(
-        f"{column!r} ({_format_clusterer(recipe)})" for column, recipe in recipes.items()
-    )
-    column, recipe = next(iter(recipes.items()))
-    call = ToolCall("stability", column)
-    if context is not None:
-        stated = {name: parameter.value for name, parameter in context.stated.items()}
-        stated |= {"resolution": recipe.resolution, "algorithm": recipe.algorithm}
-        call = ToolCall("set_reference", context.name, stated)
-    raise NextCallError(
-        f"The columns {columns} have the same clusters, and each of these records fits them. "
-        "Choose one, as in:",
-        call,
-    )
-
-
-def make_missing_data_error(context: InferenceContext) -> ValueError:
-    widths = context.inputs.widths
-    cause = f"Cannot determine how {context.name!r} was made: the object has no graph"
-    if "X" in widths:
-        return ValueError(
-            f"{cause}, and no representation to cluster. Compute the one that was clustered, and "
-            "call again. On normalised values that is usually:\nsc.pp.pca(adata)"
-        )
-    if not widths:
-        return ValueError(
-            f"{cause} and no coordinates. Store what was clustered in .obsp or .obsm. Until then "
-            "scstab.tl.compare can score other partitions against it."
-        )
-    return NextCallError(
-        f"{cause}, and only {quote_names(widths)}, which is unlikely to have been clustered. "
-        "Store the clustered representation in .obsm. To cluster the existing one instead:",
-        ToolCall("set_reference", context.name, {"use_rep": next(iter(widths))}),
-    )
-
-
-def make_not_reproduced_error(context: InferenceContext, closest: Candidate) -> NextCallError:
+def make_not_reproduced_error(context: InferenceContext, closest: Candidate | None) -> ValueError:
+    """Return the error for labels that no recipe fits. ``closest`` is ``None`` without any data."""
+    inputs, name, labels = context.inputs, context.name, context.labels
+    can_cluster = closest is not None or "X" in inputs.widths
+    if can_cluster and not (labels.is_numbered() or is_clustering_column(inputs, name)):
+        cause = f"No clustering in this object explains {name!r}"
+        if chain := find_closest_chain(inputs, name, labels):
+            cause += (
+                f": {format_edit_limit(labels, chain)} (a subclustering in another object counts "
+                "only if stated with steps=)"
+            )
+        return make_standard_error(name, cause)
+    if closest is None:
+        return _make_missing_data_error(context)
     recipe, statistics = closest.recipe, closest.statistics
     algorithm = recipe.algorithm.title()
     if statistics.passes_misfit_test(is_fitted=True):
         fit = summarize_fit(statistics.tables[0], Reproduction.NO)
-        evidence = f"returns other clusters ({_format_fit(context.labels, fit)})"
+        evidence = f"returns other clusters ({_format_fit(labels, fit)})"
     else:
         evidence = (
             f"would move {statistics.misfit.fraction:.0%} of its boundary cells, against "
@@ -195,43 +212,45 @@ def make_not_reproduced_error(context: InferenceContext, closest: Candidate) -> 
         )
     options = {"use_rep": recipe.use_rep} if recipe.obsp is None else {"obsp": recipe.obsp}
     return NextCallError(
-        f"{context.name!r} is not a {algorithm} clustering of anything in this object: the closest "
+        f"{name!r} is not a {algorithm} clustering of anything in this object: the closest "
         f"recipe, on {_format_graph(recipe)}, {evidence}. {_format_likely_cause(context)} To "
         f"see how far {algorithm} recovers these labels:",
-        ToolCall("set_reference", context.name, options),
+        ToolCall("set_reference", name, options),
+    )
+
+
+def _make_missing_data_error(context: InferenceContext) -> ValueError:
+    widths = context.inputs.widths
+    cause = f"Cannot determine how {context.name!r} was made: the object has no graph"
+    if "X" in widths:
+        return make_standard_error(context.name, f"{cause}, and no representation to cluster")
+    if not widths:
+        return ValueError(f"{cause} and no coordinates. Store what was clustered in .obsm.")
+    return NextCallError(
+        f"{cause}, and only {quote_names(widths)}, which is unlikely to have been clustered. "
+        "To cluster it nevertheless:",
+        ToolCall("set_reference", context.name, {"use_rep": next(iter(widths))}),
     )
 
 
 def _format_likely_cause(context: InferenceContext) -> str:
     lost_fraction = max((graph.lost_share for graph in context.graphs), default=0)
     if lost_fraction > THRESHOLDS.severe_neighbor_loss:
-        return (
-            f"The cells have lost {lost_fraction:.0%} of their neighbours to subsetting: score the "
-            "whole object, or cluster these cells again."
-        )
+        return f"The cells have lost {lost_fraction:.0%} of their neighbours to subsetting."
     if context.name in context.inputs.clustering_records:
         return (
-            "Were the labels edited? If a graph was passed as adjacency=, store it in .obsp. For "
-            "another quality function, such as CPM, pass the clusterer as engine=."
+            "The labels may have been edited, or made on an adjacency= that is not in .obsp, or "
+            "with another quality function such as CPM."
         )
     if is_clustering_column(context.inputs, context.name):
-        return (
-            "The object may lack some of the clustered cells, or the graph or representation that "
-            "was clustered: export all cells, with that graph in .obsp."
-        )
-    return (
-        "If some cells were subclustered in an object of their own, state that with "
-        f"scstab.tl.set_reference(adata, {context.name!r}, steps=['leiden', (subset_adata, "
-        "'leiden')]). For labels of another origin, score a clustering and read the result with "
-        f"annotation={context.name!r}. If another clusterer, such as k-means, made these labels, "
-        "pass it as engine=."
-    )
+        return "The object may lack some of the clustered cells, or the graph that was clustered."
+    return "Another clusterer, such as k-means, may have made them."
 
 
 def make_function_error(reference: Reference, rerun: str, fit: Fit) -> ValueError:
     return ValueError(
         f"{rerun} does not reproduce {reference.name!r} without any perturbation "
         f"({_format_fit(reference.labels, fit)}), so every score would measure the difference "
-        "between two clusterers. Pass the function that made these labels, or accept the "
-        f"difference with scstab.tl.set_reference(adata, {reference.name!r}, engine=...)."
+        "between two clusterers. To accept that, call "
+        f"scstab.tl.set_reference(adata, {reference.name!r}, engine=...)."
     )

@@ -132,17 +132,20 @@ def list_default_columns(inputs: ClusteringInputs) -> list[str]:
         )
     labels = inputs.read_labels(columns[0])
     if labels is None or not all(_has_partition(inputs, column, labels) for column in columns):
-        raise NextCallError(
-            f"There are several clusterings: {quote_names(columns)}. Name one as the reference, "
-            "as in:",
-            ToolCall("stability", columns[0]),
-        )
+        raise make_several_clusterings_error(columns)
     return sorted(
         columns,
         key=lambda name: (
             name not in inputs.stated_references,
             name not in inputs.clustering_records,
         ),
+    )
+
+
+def make_several_clusterings_error(columns: list[str]) -> NextCallError:
+    return NextCallError(
+        f"There are several clusterings: {quote_names(columns)}. Name one as the reference, as in:",
+        ToolCall("stability", columns[0]),
     )
 
 
@@ -178,10 +181,26 @@ def read_records(inputs: ClusteringInputs, column: str) -> list[Record]:
     )
 
 
+def read_settings(inputs: ClusteringInputs, column: str) -> set[tuple[str, float]]:
+    """Return the algorithm and the resolution of each record of ``column``."""
+    recipes = (build_recipe(record.parameters) for record in read_records(inputs, column))
+    return {(recipe.algorithm, recipe.resolution) for recipe in recipes}
+
+
+def list_orphaned_records(inputs: ClusteringInputs) -> list[Record]:
+    """Return the records whose column was renamed or deleted."""
+    return [
+        record._replace(is_stored=False)
+        for key in inputs.clustering_records
+        if key not in inputs.columns
+        for record in _parse_stored_record(inputs, key)
+    ]
+
+
 def guess_records(inputs: ClusteringInputs, column: str) -> list[Record]:
     """Return the records of other columns, then the defaults of the tool that wrote ``column``.
 
-    Before 1.10 scanpy recorded every run as "leiden", and renaming a column orphans its record.
+    Before 1.10 scanpy recorded every run as "leiden".
     """
     convention = identify_convention(inputs, column)
     named = [algorithm for algorithm in ("louvain", "leiden") if algorithm in column.lower()]
@@ -189,13 +208,12 @@ def guess_records(inputs: ClusteringInputs, column: str) -> list[Record]:
     default = Record(convention, convention.get_defaults(algorithm))
     if convention is not SCANPY:
         return [default]
-    guesses = []
-    for key in inputs.clustering_records:
-        for record in _parse_stored_record(inputs, key):
-            if key not in inputs.columns:
-                guesses.append(record._replace(is_stored=False))
-            elif record.parameters["algorithm"].value == algorithm:
-                guesses.append(Record(record.convention, mark_assumed(record.parameters)))
+    guesses = [
+        Record(record.convention, mark_assumed(record.parameters))
+        for key in inputs.clustering_records
+        for record in _parse_stored_record(inputs, key)
+        if record.parameters["algorithm"].value == algorithm
+    ]
     guesses.append(default)
     if algorithm == "leiden":
         guesses.append(_update_record(default, {"n_iterations": Parameter(-1, Source.ASSUMED)}))

@@ -7,15 +7,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from .._core.labels import Labels
+from .._core.labels import LabelOrigin, Labels, encode_labels
 from .._core.messages import emit_warning
 from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter
 from .._core.states import Reproduction, Source
 from .._execute.dataset import Dataset
 from .._execute.engines import EngineChoice
-from .._runs.reference import Reference
+from .._runs.reference import Reference, make_step
+from ..metrics._contingency import ContingencyTable
 from . import messages
-from .candidates import list_candidates
+from .candidates import diagnose_candidate
 from .context import (
     InferenceContext,
     StatedRecipe,
@@ -24,13 +25,20 @@ from .context import (
 )
 from .inputs import ClusteringInputs
 from .records import (
-    Record,
-    guess_records,
     list_default_columns,
     list_identical_columns,
+    make_several_clusterings_error,
     read_records,
+    read_settings,
 )
-from .selection import Selection, can_replay, select_candidate
+from .selection import (
+    Selection,
+    can_replay,
+    iterate_guesses,
+    replay_recorded_partition,
+    select_candidate,
+)
+from .steps import StepLabels, are_explained, assume_source, build_named_reference
 from .thresholds import THRESHOLDS
 
 
@@ -44,21 +52,14 @@ class ResolvedRecipe(NamedTuple):
 def find_default_reference(inputs: ClusteringInputs) -> str:
     """Return the only clustering. Identical columns count as one unless their records conflict."""
     columns = list_default_columns(inputs)
-    records = {column: read_records(inputs, column) for column in columns}
-    settings = {
-        (record.parameters["algorithm"].value, record.parameters["resolution"].value)
-        for column in columns
-        for record in records[column]
-    }
+    settings = {setting for column in columns for setting in read_settings(inputs, column)}
     if len(settings) < 2 or columns[0] in inputs.stated_references:
         return columns[0]
     labels = inputs.read_labels(columns[0])
     assert labels is not None
-    confirmed, _ = _evaluate_records(
-        InferenceContext(inputs, columns[0], labels, None), records, "fast"
-    )
-    references = {column: resolved.reference for column, resolved in confirmed.items()}
-    messages.reject_ambiguous_records(None, references)
+    confirmed, _ = _evaluate_columns(InferenceContext(inputs, columns[0], labels), columns, "fast")
+    if _list_conflicting_columns(confirmed):
+        raise make_several_clusterings_error(list(confirmed))
     return next(iter(confirmed), columns[0])
 
 
@@ -68,6 +69,8 @@ def resolve_recipe(
     labels: Labels,
     saved: Reference | None,
     engine: EngineChoice,
+    *,
+    allows_steps: bool = False,
 ) -> ResolvedRecipe:
     """Return ``saved``, an earlier result that is not stale, or else recover the recipe."""
     if callable(engine):
@@ -90,7 +93,8 @@ def resolve_recipe(
                 if value.source == Source.STATED
             }
             labels, statement = saved.labels, StatedRecipe(stated, restrict_to=saved.restrict_to)
-    return recover_recipe(InferenceContext(inputs, name, labels, statement), engine)
+    context = InferenceContext(inputs, name, labels, statement, allows_steps=allows_steps)
+    return recover_recipe(context, engine)
 
 
 def load_saved_recipe(inputs: ClusteringInputs, reference: Reference) -> ResolvedRecipe:
@@ -102,43 +106,74 @@ def recover_recipe(context: InferenceContext, engine: EngineChoice) -> ResolvedR
     """Return a confirmed recipe, warn about a fitted one, or raise if none fits."""
     inputs, name = context.inputs, context.name
     messages.reject_subclusters(context)
-    confirmed, selections = _evaluate_records(context, {name: read_records(inputs, name)}, engine)
+    confirmed, selections = _evaluate_columns(context, [name], engine)
     # Only clusters that every rerun reproduces can be identical under two different records.
     if confirmed and confirmed[name].reference.ari >= THRESHOLDS.same_partition_ari:
         return confirmed[name]
     confirmed |= _load_equivalent_recipes(context)
     columns = list_identical_columns(inputs, name, context.labels)
-    records = {
-        column: read_records(inputs, column) for column in columns if column not in confirmed
-    }
-    other_confirmed, other_selections = _evaluate_records(context, records, engine)
-    if confirmed := confirmed | other_confirmed:
-        return _select_confirmed(context, confirmed)
-    if not (selections := selections + other_selections):
-        if not all(map(str.isdecimal, context.labels.names)):
-            messages.reject_annotation(context)  # Named labels are rejected without a search.
-        _, selections = _evaluate_records(context, {name: guess_records(inputs, name)}, engine)
-    selection = min(
-        selections, key=lambda selection: selection.reproduced == Reproduction.NO, default=None
+    other_confirmed, other_selections = _evaluate_columns(
+        context, [column for column in columns if column not in confirmed], engine
     )
-    if selection is None or (selection.reproduced == Reproduction.NO and context.requires_fit):
+    if confirmed := confirmed | other_confirmed:
+        return _select_confirmed(confirmed)
+    if not (selections := selections + other_selections):
+        if not context.labels.is_numbered():
+            messages.reject_annotation(context)  # Named labels are rejected without a search.
+        selections = list(iterate_guesses(context, engine))
+    for selection in selections:
+        if resolved := _reconstruct_clustering(context, selection, engine):
+            return resolved
+    best = min(selections, key=lambda selection: not selection.is_accepted, default=None)
+    if best is None or (context.requires_fit and not best.is_accepted):
         messages.reject_annotation(context)
-        if selection is None:
-            raise messages.make_missing_data_error(context)
-        raise messages.make_not_reproduced_error(context, selection.candidate)
-    if warning := messages.format_selection_warning(context, selection):
+        raise messages.make_not_reproduced_error(context, best and best.candidate)
+    if warning := messages.format_selection_warning(context, best):
         emit_warning(warning)
-    return _build_resolved_recipe(context, selection, engine)
+    return _build_resolved_recipe(context, best, engine)
 
 
-def _evaluate_records(
-    context: InferenceContext, records_by_column: Mapping[str, list[Record]], engine: EngineChoice
+def _reconstruct_clustering(
+    context: InferenceContext, selection: Selection, engine: EngineChoice
+) -> ResolvedRecipe | None:
+    """Return the labels as names of a recorded clustering whose column they have overwritten."""
+    stored, inputs, name, labels = selection.stored, context.inputs, context.name, context.labels
+    if not context.allows_steps or context.restrict_to or stored is None:
+        return None
+    if stored.parameters["resolution"].source == Source.ASSUMED or stored.matches_modularity:
+        return None
+    if (codes := replay_recorded_partition(stored, engine)) is not None:
+        origin, clusters = LabelOrigin("replayed"), encode_labels(codes)
+        is_renamed = ContingencyTable(labels.codes, codes).is_identical
+        if is_renamed or not are_explained(labels, [StepLabels(name, clusters)]):
+            return None
+        source = InferenceContext(inputs, name, clusters)
+        source_selection = select_candidate(source, [stored.record], engine)
+        assert source_selection is not None
+    elif (
+        not labels.is_numbered()
+        and diagnose_candidate(stored) != (True, None)
+        and stored.statistics.merges_rerun_clusters()
+    ):
+        origin, source = LabelOrigin("rerun"), context
+        clusters = encode_labels(next(iter(stored.statistics.reruns.values())))
+        source_selection = Selection(stored.with_assumed_graph(), Reproduction.APPROXIMATELY)
+    else:
+        return None
+    root = _build_resolved_recipe(source, source_selection, engine)
+    steps = [make_step(replace(root.reference, labels=clusters))]
+    reference = build_named_reference(name, labels, steps, origin, is_stated=context.is_stated)
+    messages.warn_about_origin(reference)
+    return root._replace(reference=reference)
+
+
+def _evaluate_columns(
+    context: InferenceContext, columns: list[str], engine: EngineChoice
 ) -> tuple[dict[str, ResolvedRecipe], list[Selection]]:
     """Return the recipes that need no warning, by column, and the selection of every column."""
     confirmed, selections = {}, []
-    for column, records in records_by_column.items():
-        candidates = list_candidates(context, records)
-        if records and (selection := select_candidate(context, candidates, records[0], engine)):
+    for column in columns:
+        if selection := select_candidate(context, read_records(context.inputs, column), engine):
             selections.append(selection)
             if not messages.format_selection_warning(context, selection):
                 confirmed[column] = _build_resolved_recipe(context, selection, engine)
@@ -150,7 +185,8 @@ def _load_equivalent_recipes(context: InferenceContext) -> dict[str, ResolvedRec
     recipes = {}
     for saved in context.inputs.load_equivalent_references(context.name, context.labels):
         agrees = all(saved.recipe[name] == value for name, (value, _) in context.stated.items())
-        if agrees and saved.reproduced != Reproduction.NO and saved.recipe.algorithm != "custom":
+        is_clustering = not saved.steps and saved.recipe.algorithm != "custom"
+        if agrees and is_clustering and saved.reproduced != Reproduction.NO:
             parameters = saved.parameters | context.stated
             reference = replace(
                 saved, name=context.name, parameters=parameters, is_stated=context.is_stated
@@ -159,17 +195,24 @@ def _load_equivalent_recipes(context: InferenceContext) -> dict[str, ResolvedRec
     return recipes
 
 
-def _select_confirmed(
-    context: InferenceContext, confirmed: Mapping[str, ResolvedRecipe]
-) -> ResolvedRecipe:
-    references = {column: resolved.reference for column, resolved in confirmed.items()}
-    exact = {
-        column: reference
-        for column, reference in references.items()
-        if reference.reproduced == Reproduction.EXACTLY
-    }
-    messages.reject_ambiguous_records(context, exact or references)
-    return confirmed[next(iter(exact or references))]
+def _select_confirmed(confirmed: Mapping[str, ResolvedRecipe]) -> ResolvedRecipe:
+    """Return the first recipe, preferring exact ones, and warn if others contradict it."""
+    confirmed = {
+        column: resolved
+        for column, resolved in confirmed.items()
+        if resolved.reference.reproduced == Reproduction.EXACTLY
+    } or confirmed
+    first = next(iter(confirmed.values()))
+    reference = assume_source(first.reference, _list_conflicting_columns(confirmed))
+    messages.warn_about_origin(reference)
+    return first._replace(reference=reference)
+
+
+def _list_conflicting_columns(confirmed: Mapping[str, ResolvedRecipe]) -> list[str]:
+    """Return the columns whose algorithm or resolution differs from that of the first."""
+    recipes = {column: resolved.reference.recipe for column, resolved in confirmed.items()}
+    settings = {column: (recipe.algorithm, recipe.resolution) for column, recipe in recipes.items()}
+    return [column for column in settings if settings[column] != next(iter(settings.values()))]
 
 
 def _build_resolved_recipe(
@@ -200,8 +243,7 @@ def _find_function_recipe(inputs: ClusteringInputs, name: str, labels: Labels) -
     """Return the recipe to pass to an ``engine`` function, which its seed control checks."""
     if name in inputs.clustering_records:
         with suppress(ValueError):
-            context = InferenceContext(inputs, name, labels, None)
-            confirmed, _ = _evaluate_records(context, {name: read_records(inputs, name)}, "auto")
+            confirmed, _ = _evaluate_columns(InferenceContext(inputs, name, labels), [name], "auto")
             if confirmed:
                 return confirmed[name].reference
     return build_custom_reference(inputs, name, labels, None)

@@ -1,5 +1,6 @@
 """Select an exact replay, the best stored graph, or a recipe fitted from the labels."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -11,17 +12,23 @@ from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter, Recipe, build_recipe
 from .._core.states import Reproduction, Source
 from .._execute.dataset import Dataset
 from .._execute.engines import REPLAY_ENGINE, SCANPY_ENGINE, EngineChoice, should_replay
-from .._execute.replay import list_replay_variants
+from .._execute.replay import estimate_replay_seconds, list_replay_variants
 from .._execute.runner import execute_runs
 from .._execute.task import Engine
 from .._runs.runs import make_unchanged_run
 from ..metrics._contingency import ContingencyTable
-from .candidates import Candidate, diagnose_candidate, fit_resolution, is_unreachable
+from .candidates import (
+    Candidate,
+    diagnose_candidate,
+    fit_resolution,
+    is_unreachable,
+    list_candidates,
+)
 from .context import InferenceContext
 from .inputs import StoredGraph
-from .records import RAPIDS, SEURAT, Record
+from .records import RAPIDS, SEURAT, Record, guess_records, list_orphaned_records
 from .search import GraphSearch, GraphSettings, list_searchable_representations
-from .statistics import LabelledGraph
+from .statistics import LabelledGraph, identify_modularity_weighting
 from .thresholds import THRESHOLDS
 
 
@@ -31,14 +38,24 @@ class Selection(NamedTuple):
     stored: Candidate | None = None
     """The likeliest candidate on a stored graph, which ``candidate`` may have replaced."""
 
+    @property
+    def is_accepted(self) -> bool:
+        return self.reproduced != Reproduction.NO
+
+    @property
+    def is_unmodified(self) -> bool:
+        """Whether the labels fit, and nothing shows that the object changed after clustering."""
+        is_exact = self.reproduced == Reproduction.EXACTLY
+        return is_exact or diagnose_candidate(self.candidate) == (True, None)
+
 
 def select_candidate(
-    context: InferenceContext, candidates: list[Candidate], record: Record, engine: EngineChoice
+    context: InferenceContext, records: list[Record], engine: EngineChoice
 ) -> Selection | None:
-    """Return the best recipe, or else the closest. Return ``None`` if there is nothing to cluster.
-
-    ``record`` has the clusterer's parameters for the case that ``candidates`` is empty.
-    """
+    """Return the best recipe, or else the closest, or ``None`` without records or data."""
+    if not records:
+        return None
+    candidates, record = list_candidates(context, records), records[0]
     if exact := find_exact_replay(candidates, engine):
         return Selection(exact, Reproduction.EXACTLY)
     stored, best = None, None
@@ -54,6 +71,16 @@ def select_candidate(
     return Selection(best, Reproduction.APPROXIMATELY if is_accepted else Reproduction.NO, stored)
 
 
+def iterate_guesses(context: InferenceContext, engine: EngineChoice) -> Iterator[Selection]:
+    """Yield the selections for labels without a record: of orphaned records, then of defaults."""
+    inputs = context.inputs
+    for records in (list_orphaned_records(inputs), guess_records(inputs, context.name)):
+        if selection := select_candidate(context, records, engine):
+            yield selection
+            if selection.is_accepted:
+                return
+
+
 def _select_graph(context: InferenceContext, stored: Candidate) -> Candidate:
     """Return ``stored`` unless the labels clearly prefer a graph that the search builds."""
     if context.statement.names_graph or stored.matches_modularity:
@@ -67,7 +94,7 @@ def _select_graph(context: InferenceContext, stored: Candidate) -> Candidate:
         <= THRESHOLDS.typical_misfit_ratio * statistics.rerun_misfit.fraction
     )
     if diagnosis == (True, None) and is_typical and not statistics.is_informative:
-        return stored.with_assumed(NEIGHBOR_PARAMETERS)
+        return stored.with_assumed_graph()
     if (search := _create_search(context, stored.record, stored)) is None:
         return _mark_unidentified_parameters(stored, None)
     if diagnosis.is_accepted and statistics.is_informative:
@@ -143,7 +170,7 @@ def _mark_unidentified_parameters(stored: Candidate, search: GraphSearch | None)
         or not stored.statistics.is_informative
         or diagnose_candidate(stored).contradicts_record
     ):
-        return stored.with_assumed(NEIGHBOR_PARAMETERS)
+        return stored.with_assumed_graph()
     settings = GraphSettings(*(stored.recipe[name] for name in GraphSettings._fields))
     return stored.with_assumed(
         name for name in NEIGHBOR_PARAMETERS if search.has_tied_alternative(settings, name)
@@ -235,8 +262,10 @@ def find_exact_replay(candidates: list[Candidate], engine: EngineChoice) -> Cand
                 variant, REPLAY_ENGINE
             ):
                 # With another modularity, this is a later graph that has the same clusters.
-                is_later_graph = variant.matches_modularity is False
-                return variant.with_assumed(NEIGHBOR_PARAMETERS) if is_later_graph else variant
+                # With a guessed resolution, other graphs may have the same clusters too.
+                is_guess = variant.parameters["resolution"].source == Source.ASSUMED
+                is_uncertain = is_guess or variant.matches_modularity is False
+                return variant.with_assumed_graph() if is_uncertain else variant
     return None
 
 
@@ -260,8 +289,27 @@ def _list_variants(candidate: Candidate) -> list[Candidate]:
 
 def _reproduces_labels(candidate: Candidate, engine: Engine) -> bool:
     graph = candidate.labelled_graph
-    (rerun,) = execute_runs([make_unchanged_run(candidate.recipe)], engine, graph.dataset).values()
-    return ContingencyTable(graph.labels.codes, rerun).is_identical
+    return ContingencyTable(graph.labels.codes, _run_candidate(candidate, engine)).is_identical
+
+
+def _run_candidate(candidate: Candidate, engine: Engine) -> np.ndarray:
+    run = make_unchanged_run(candidate.recipe)
+    return execute_runs([run], engine, candidate.labelled_graph.dataset)[run]
+
+
+def replay_recorded_partition(stored: Candidate, engine: EngineChoice) -> np.ndarray | None:
+    """Return the partition that the record describes, if a replay has the recorded modularity."""
+    modularity, adjacency = stored.record.modularity, stored.labelled_graph.dataset.get_adjacency()
+    if modularity is None or stored.matches_modularity or stored.graph.lost_share:
+        return None
+    for variant in _list_variants(stored)[:2]:  # the usual variant of each library
+        seconds = estimate_replay_seconds(variant.recipe, adjacency)
+        if engine == "fast" or (engine == "auto" and seconds > THRESHOLDS.max_replay_seconds):
+            continue
+        codes = _run_candidate(variant, REPLAY_ENGINE)
+        if identify_modularity_weighting(adjacency, codes, stored.recipe.resolution, modularity):
+            return codes
+    return None
 
 
 def identify_networkit(candidate: Candidate, engine: EngineChoice) -> Candidate:

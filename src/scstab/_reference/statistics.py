@@ -1,7 +1,7 @@
 """Statistics that compare labels with the reruns of a recipe."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
 from typing import Literal
@@ -17,7 +17,7 @@ from .._execute.fast import get_full_graph, prepare_graph
 from .._execute.runner import execute_runs
 from .._kernels.misfit import ClusterConnections, Misfit
 from .._runs.runs import list_seed_variants, make_unchanged_run
-from ..metrics._contingency import ContingencyTable
+from ..metrics._contingency import ContingencyTable, map_to_majority
 from .thresholds import THRESHOLDS
 
 type Weighting = Literal["weighted", "unweighted"]
@@ -54,13 +54,17 @@ class RerunStatistics:
 
     graph: LabelledGraph
     recipe: Recipe
+    names_clusters: bool = False
+    """Whether the clusters of each rerun first take their majority label."""
 
     @cached_property
     def reruns(self) -> dict[int, np.ndarray]:
         """The partitions by seed, which the seed control reuses."""
         recipes = list_seed_variants(self.recipe)[: THRESHOLDS.rerun_count]
-        seeds = [recipe.random_state for recipe in recipes]
-        return dict(zip(seeds, self.graph.get_reruns(recipes), strict=True))
+        partitions = self.graph.get_reruns(recipes)
+        if self.names_clusters:
+            partitions = [map_to_majority(self.graph.labels.codes, codes) for codes in partitions]
+        return dict(zip((recipe.random_state for recipe in recipes), partitions, strict=True))
 
     @cached_property
     def tables(self) -> list[ContingencyTable]:
@@ -102,6 +106,11 @@ class RerunStatistics:
     def is_same_partition(self) -> bool:
         return self.median_ari >= THRESHOLDS.same_partition_ari
 
+    @property
+    def are_reruns_finer(self) -> bool:
+        cluster_counts = [table.n_clusters for table in self.tables]
+        return bool(np.median(cluster_counts) > len(self.graph.labels.names))
+
     def passes_misfit_test(self, *, is_fitted: bool = False) -> bool:
         if is_fitted:
             limits = (THRESHOLDS.weak_z_score, THRESHOLDS.fitted_misfit_margin)
@@ -115,11 +124,19 @@ class RerunStatistics:
 
     def passes_cluster_tests(self) -> bool:
         """Return whether no clusters gain by joining or splitting, which the misfit cannot show."""
-        if not self.passes_join_test():
-            return False
-        cluster_count = np.median([table.n_clusters for table in self.tables])
-        reruns_are_finer = cluster_count > len(self.graph.labels.names)
-        return self.split_gain <= THRESHOLDS.max_split_gain * (1 if reruns_are_finer else 2)
+        return self.passes_join_test() and self.split_gain <= THRESHOLDS.max_split_gain * (
+            1 if self.are_reruns_finer else 2
+        )
+
+    def merges_rerun_clusters(self) -> bool:
+        """Return whether the reruns split the labels, and resemble them once they are named."""
+        named = replace(self, names_clusters=True)
+        return (
+            self.are_reruns_finer
+            and self.split_gain > THRESHOLDS.min_merge_loss
+            and named.passes_misfit_test()
+            and named.passes_agreement_test()
+        )
 
     def passes_agreement_test(self) -> bool:
         return bool(self.median_ari >= compute_required_ari(self.reruns.values()))

@@ -2,18 +2,29 @@
 
 import re
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
 
-from .._core.labels import Labels, overlay_partition, select_lineage
-from .._core.messages import emit_warning, format_count, quote_names
+from .._core.errors import NextCallError, ToolCall
+from .._core.labels import LabelOrigin, Labels, overlay_partition, select_lineage
+from .._core.messages import format_count, quote_names
+from .._core.states import get_worst_reproduction
+from .._runs.reference import Reference, Step
 from ..metrics._contingency import ContingencyTable
+from .context import InferenceContext, StatedRecipe
 from .inputs import ClusteringInputs
-from .records import is_clustering_column, list_clustering_columns
+from .records import (
+    is_clustering_column,
+    list_clustering_columns,
+    list_orphaned_records,
+    mark_assumed,
+    read_settings,
+)
+from .selection import iterate_guesses, select_candidate
 
-MIN_EXPLAINED_SHARE = 0.98
-"""Of the labelled cells, the share that must have the majority label of their final cluster."""
+MAX_EDITED_FRACTION = 0.1
 _MIN_LINEAGE_JACCARD = 0.9
 _MAX_CHAINS = 500
 SUBCLUSTER_NAME = re.compile(r"(.+),\d+")
@@ -48,94 +59,196 @@ def restrict_to_subclusters(column: Labels, parent_partition: np.ndarray) -> Lab
     return column.restrict(np.append(~is_copy, False)[column.codes])
 
 
+def count_subclustering_calls(labels: Labels) -> int:
+    """Return how many calls with ``restrict_to=`` the names of ``labels`` come from."""
+    return len({match[1] for match in map(SUBCLUSTER_NAME.fullmatch, labels.names) if match})
+
+
+def find_edited_cells(labels: Labels, partition: np.ndarray) -> np.ndarray:
+    """Return a mask of the labelled cells that naming the clusters of ``partition`` cannot explain.
+
+    A cell is explained if over half of its cluster has its label, and over half of the label's
+    cells are explained in this way.
+    """
+    codes, table = labels.codes, ContingencyTable(labels.codes, partition)
+    is_majority = 2 * table.counts > table.column_sizes[table.columns]
+    rows, counts = table.rows[is_majority], table.counts[is_majority]
+    label_sizes = np.bincount(codes[codes >= 0])
+    is_explained = 2 * np.bincount(rows, counts, len(label_sizes)) > label_sizes
+    cluster_labels = np.full(len(table.column_sizes) + 1, -1)
+    cluster_labels[table.columns[is_majority]] = np.where(is_explained[rows], rows, -1)
+    return (codes >= 0) & (cluster_labels[partition] != codes)
+
+
+def _count_edited_cells(labels: Labels, steps: Sequence[StepLabels]) -> int:
+    return int(find_edited_cells(labels, combine_steps(steps)).sum())
+
+
+def are_explained(labels: Labels, steps: Sequence[StepLabels]) -> bool:
+    return _count_edited_cells(labels, steps) <= MAX_EDITED_FRACTION * (labels.codes >= 0).sum()
+
+
+def format_edit_limit(labels: Labels, steps: Sequence[StepLabels]) -> str:
+    """Return the clause on why ``steps`` do not explain ``labels``."""
+    count = _count_edited_cells(labels, steps)
+    return (
+        f"{format_count(count, 'cell')} ({count / (labels.codes >= 0).sum():.1%}) do not follow "
+        f"the clusters of {quote_names(dict.fromkeys(step.name for step in steps))}, and at most "
+        f"{MAX_EDITED_FRACTION:.0%} may be edited by hand"
+    )
+
+
+def make_standard_error(name: str, cause: str) -> NextCallError:
+    return NextCallError(
+        f"{cause}. To score the labels against a standard pipeline, which is not the one that made "
+        "them:",
+        ToolCall("stability", name, {"pipeline": "standard"}),
+    )
+
+
 def check_steps(name: str, labels: Labels, steps: Sequence[StepLabels]) -> None:
-    """Raise unless ``steps`` explain ``labels``. Warn of the few labels that no run can assign."""
+    """Raise unless ``steps`` are nested, and explain ``labels``."""
     for index, step in enumerate(steps[1:], 1):
         if not _is_lineage(step.labels, combine_steps(steps[:index])):
             raise ValueError(
                 f"Step {index + 1}, {step.name!r}, is not a subclustering: its "
                 f"{format_count(int((step.labels.codes >= 0).sum()), 'cell')} must be some, but "
                 "not all, of the clusters of the earlier steps, with a Jaccard index of at least "
-                f"{_MIN_LINEAGE_JACCARD}. List the steps parent first. If cells were dropped from "
-                "the lineage, drop them from adata too."
+                f"{_MIN_LINEAGE_JACCARD}. List the steps parent first, for the same cells."
             )
-    table = ContingencyTable(labels.codes, combine_steps(steps))
-    unexplained_count = _count_unexplained_cells(labels, table)
-    majority_codes = set(table.find_majority_rows())
-    unmatched = [label for code, label in enumerate(labels.names) if code not in majority_codes]
-    problem = (
-        f"{format_count(unexplained_count, 'cell')} of {name!r} do not have the majority label of "
-        f"their cluster in {quote_names(dict.fromkeys(step.name for step in steps))}"
+    if not are_explained(labels, steps):
+        cause = f"The steps do not explain {name!r}: {format_edit_limit(labels, steps)}"
+        raise make_standard_error(name, cause)
+
+
+def build_named_reference(
+    name: str, labels: Labels, steps: Sequence[Step], origin: LabelOrigin, *, is_stated: bool
+) -> Reference:
+    """Return the reference whose ``labels`` name the final clusters of ``steps``."""
+    reference = replace(
+        steps[0].reference,
+        name=name,
+        labels=labels,
+        reproduced=get_worst_reproduction(step.reference.reproduced for step in steps),
+        restrict_to=None,
+        is_stated=is_stated,
+        steps=tuple(steps),
+        origin=origin,
     )
-    if unmatched:
-        problem += f", and no cluster has the label {quote_names(unmatched, 5)}"
-    if not _is_explained(labels, table):
-        raise ValueError(
-            f"The steps do not explain the labels: {problem}. Add the missing clustering to "
-            f"steps=, or score a clustering and read it with annotation={name!r}."
-        )
-    if unexplained_count:
-        emit_warning(
-            f"{problem}. No run can repeat such edits, so they count as disagreement. If other "
-            "clusterings made these labels, state them with scstab.tl.set_reference(steps=...)."
-        )
+    return exclude_edited_cells(assume_source(reference, origin.alternatives))
 
 
-def are_explained(labels: Labels, steps: Sequence[StepLabels]) -> bool:
-    return _is_explained(labels, ContingencyTable(labels.codes, combine_steps(steps)))
+def assume_source(reference: Reference, alternatives: Sequence[str]) -> Reference:
+    """Return ``reference`` with assumed parameters, if other columns explain its labels too."""
+    if not alternatives:
+        return reference
+    origin = reference.origin._replace(alternatives=tuple(alternatives))
+    return replace(reference, parameters=mark_assumed(reference.parameters), origin=origin)
 
 
-def count_subclustering_calls(labels: Labels) -> int:
-    """Return how many calls with ``restrict_to=`` the names of ``labels`` come from."""
-    return len({match[1] for match in map(SUBCLUSTER_NAME.fullmatch, labels.names) if match})
+def exclude_edited_cells(reference: Reference) -> Reference:
+    """Return ``reference`` without the labels that its steps do not explain.
+
+    A partition that is not known to be the user's own identifies no edits.
+    """
+    if not reference.steps or reference.origin.clustering in ("rerun", "standard"):
+        return reference
+    steps = [StepLabels(step.reference.name, step.reference.labels) for step in reference.steps]
+    is_edited = find_edited_cells(reference.labels, combine_steps(steps))
+    if not is_edited.any():
+        return reference
+    labels = reference.labels.restrict(~is_edited)
+    origin = reference.origin._replace(
+        edited_cell_count=int(is_edited.sum()),
+        edited_labels=tuple(name for name in reference.labels.order if name not in labels.names),
+    )
+    return replace(reference, labels=labels, origin=origin)
 
 
-def infer_steps(inputs: ClusteringInputs, name: str, labels: Labels) -> list[StepLabels]:
-    """Return the chain of clustering columns that best explains ``labels``, or none.
+def infer_steps(
+    inputs: ClusteringInputs, name: str, labels: Labels, *, is_exact: bool = False
+) -> list[StepLabels]:
+    """Return the chain of clustering columns that explains ``labels``, or none.
 
-    The best has the fewest unexplained cells, then the fewest steps, then the fewest clusters. A
-    column that is itself one clustering, under any names, has no steps.
+    A column that is itself one clustering, under any names, has no steps. With ``is_exact``,
+    neither has one that needs edits or a fitted subclustering.
     """
     if is_clustering_column(inputs, name) and name not in inputs.stated_references:
-        has_own_record = name in inputs.clustering_records or all(map(str.isdecimal, labels.names))
-        if has_own_record and not _has_subcluster_names(labels):
+        has_own_record = name in inputs.clustering_records or labels.is_numbered()
+        if has_own_record and not count_subclustering_calls(labels):
             return []
-    columns = {
-        column: column_labels
-        for column in dict.fromkeys([*list_clustering_columns(inputs), *inputs.saved_references])
-        if column in inputs.columns and (column_labels := inputs.read_labels(column))
-        if column != name or _has_subcluster_names(labels)
-    }
-    chains = [
-        [StepLabels(column, column_labels)]
-        for column, column_labels in columns.items()
-        if not _has_subcluster_names(column_labels)
-    ]
+    chain = find_closest_chain(inputs, name, labels)
+    if not chain or (is_exact and _count_edited_cells(labels, chain)):
+        return []
+    context = InferenceContext(inputs, name, labels)
+    if not are_explained(labels, chain):
+        return _append_subclustering(context, chain)
+    if _count_edited_cells(labels, chain):
+        # Another resolution can be as close as an edit, so a record of the labels comes first.
+        own = select_candidate(context, list_orphaned_records(inputs), "auto")
+        return [] if own and own.is_unmodified else chain
+    table = ContingencyTable(labels.codes, combine_steps(chain))
+    if len(chain) > 1 or not table.is_identical:
+        return chain
+    is_copy = labels.names == chain[0].labels.names
+    return chain if not is_copy and list_alternative_sources(inputs, name, labels, chain) else []
+
+
+def find_closest_chain(inputs: ClusteringInputs, name: str, labels: Labels) -> list[StepLabels]:
+    """Return the chain with the fewest edits, then the fewest steps, then the fewest clusters."""
+    columns = _read_clusterings(inputs, name, labels)
+    chains = [[step] for step in columns if not count_subclustering_calls(step.labels)]
     ranked_chains: list[tuple[tuple[int, int, int], list[StepLabels]]] = []
     while chains and len(ranked_chains) < _MAX_CHAINS:
         for chain in chains:
-            table = ContingencyTable(labels.codes, combine_steps(chain))
-            rank = _count_unexplained_cells(labels, table), len(chain), table.n_clusters
+            cluster_count = sum(len(step.labels.names) for step in chain)
+            rank = _count_edited_cells(labels, chain), len(chain), cluster_count
             ranked_chains.append((rank, chain))
         if any(rank[0] == 0 for rank, _ in ranked_chains):
             break
         chains = [longer for chain in chains for longer in _extend_chain(chain, columns)]
-    if not ranked_chains:
-        return []
-    _, chain = min(ranked_chains, key=lambda ranked: ranked[0])
-    table = ContingencyTable(labels.codes, combine_steps(chain))
-    is_renamed = len(chain) == 1 and table.is_identical and table.coverage == 1
-    return chain if _is_explained(labels, table) and not is_renamed else []
+    return min(ranked_chains, key=lambda ranked: ranked[0])[1] if ranked_chains else []
 
 
-def _extend_chain(
-    chain: list[StepLabels], columns: dict[str, Labels]
-) -> Iterator[list[StepLabels]]:
+def list_alternative_sources(
+    inputs: ClusteringInputs, name: str, labels: Labels, steps: Sequence[StepLabels]
+) -> list[str]:
+    """Return the other clusterings that explain ``labels`` as well as the first of ``steps``."""
+    first, edited_count = steps[0], _count_edited_cells(labels, steps)
+
+    def is_same_clustering(other: StepLabels) -> bool:
+        settings = read_settings(inputs, first.name) | read_settings(inputs, other.name)
+        return np.array_equal(other.labels.codes, first.labels.codes) and len(settings) < 2
+
+    return [
+        other.name
+        for other in _read_clusterings(inputs, name, labels)
+        if other.name != first.name
+        and not count_subclustering_calls(other.labels)
+        and _count_edited_cells(labels, [other, *steps[1:]]) <= edited_count
+        and (len(steps) == 1 or _is_lineage(steps[1].labels, other.labels.codes))
+        and not is_same_clustering(other)
+    ]
+
+
+def _read_clusterings(inputs: ClusteringInputs, name: str, labels: Labels) -> list[StepLabels]:
+    """Return the columns that may be steps of ``labels``. Those with a record come first."""
+    names = dict.fromkeys([*list_clustering_columns(inputs), *inputs.saved_references])
+    return [
+        StepLabels(column, column_labels)
+        for column in sorted(names, key=lambda column: not read_settings(inputs, column))
+        if column in inputs.columns and (column_labels := inputs.read_labels(column))
+        if column != name or count_subclustering_calls(labels)
+        if column not in inputs.references_with_steps or column in inputs.clustering_records
+    ]
+
+
+def _extend_chain(chain: list[StepLabels], columns: list[StepLabels]) -> Iterator[list[StepLabels]]:
     partition = combine_steps(chain)
-    for column, labels in columns.items():
+    for column, labels in columns:
         if column in {step.name for step in chain}:
             continue
-        if not (_has_subcluster_names(labels) or (labels.codes < 0).any()):
+        if not (count_subclustering_calls(labels) or (labels.codes < 0).any()):
             continue
         subclusters = restrict_to_subclusters(labels, partition)
         # A column that was subclustered twice needs the column of the first call before it.
@@ -144,8 +257,23 @@ def _extend_chain(
             yield [*chain, StepLabels(column, subclusters)]
 
 
-def _has_subcluster_names(labels: Labels) -> bool:
-    return count_subclustering_calls(labels) > 0
+def _append_subclustering(context: InferenceContext, chain: list[StepLabels]) -> list[StepLabels]:
+    """Return ``chain`` and a step of the labels that split its clusters, if a recipe fits those.
+
+    This finds a lineage that was subclustered on stored coordinates, in an object that is gone.
+    """
+    inputs, name, partition = context.inputs, context.name, combine_steps(chain)
+    subclusters = restrict_to_subclusters(context.labels, partition)
+    if context.labels.is_numbered() or not _is_lineage(subclusters, partition):
+        return []
+    statement = StatedRecipe({}, restrict_to=(name, subclusters.order))
+    if _has_fit(InferenceContext(inputs, name, subclusters, statement)) and not _has_fit(context):
+        return [*chain, StepLabels(name, subclusters)]
+    return []
+
+
+def _has_fit(context: InferenceContext) -> bool:
+    return any(selection.is_accepted for selection in iterate_guesses(context, "auto"))
 
 
 def _is_lineage(subclusters: Labels, parent_partition: np.ndarray) -> bool:
@@ -157,13 +285,3 @@ def _is_lineage(subclusters: Labels, parent_partition: np.ndarray) -> bool:
         is_proper
         and (lineage & cell_mask).sum() >= _MIN_LINEAGE_JACCARD * (lineage | cell_mask).sum()
     )
-
-
-def _count_unexplained_cells(labels: Labels, table: ContingencyTable) -> int:
-    is_majority = table.find_majority_rows()[table.columns] == table.rows
-    return int((labels.codes >= 0).sum() - table.counts[is_majority].sum())
-
-
-def _is_explained(labels: Labels, table: ContingencyTable) -> bool:
-    max_unexplained = (1 - MIN_EXPLAINED_SHARE) * (labels.codes >= 0).sum()
-    return bool(_count_unexplained_cells(labels, table) <= max_unexplained)

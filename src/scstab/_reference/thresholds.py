@@ -26,6 +26,8 @@ class Thresholds:
     """If two gain at this multiple, the quality function was not modularity."""
     max_split_gain: float = 0.01
     """The modularity that a cluster may gain by splitting; twice that if reruns are no finer."""
+    min_merge_loss: float = 0.002
+    """The gain above which named labels of a modified object are taken to merge clusters."""
     ari_margin: float = 0.1
     """The tolerance on the minimum ARI between reruns minus their median ARI with the labels."""
     min_ari: float = 0.2
@@ -35,6 +37,8 @@ class Thresholds:
     """The number of boundary cells below which the misfit cannot identify a graph."""
     max_replay_misfit: float = 0.45
     """Above this misfit only scanpy's own record, of an unmodified object, is replayed."""
+    max_replay_seconds: float = 5
+    """The estimated cost up to which ``"auto"`` replays the record of an overwritten column."""
 
     # The ranking of candidates.
     identification_z_score: float = 1.25

@@ -9,7 +9,7 @@ import numpy as np
 
 from .._core.arrays import compute_digest
 from .._core.errors import UnsupportedError
-from .._core.labels import Labels
+from .._core.labels import LabelOrigin, Labels
 from .._core.recipe import Parameters, Recipe, Restriction, build_recipe
 from .._core.staleness import Staleness
 from .._core.states import Reproduction
@@ -70,6 +70,7 @@ class Reference:
     preprocessing: Preprocessing = field(default_factory=Preprocessing)
     custom_clustering: Pipeline = field(default_factory=Pipeline)
     """The stages from ``neighbors`` on, if any is a user's function."""
+    origin: LabelOrigin = field(default_factory=LabelOrigin)
     steps: tuple[Step, ...] = ()
     """Parent first. If there are any, ``parameters`` are those of the first."""
 
@@ -145,6 +146,11 @@ class Reference:
                 step.reference.name, step.reference.pipeline, step.is_separate
             )
         return Pipeline(**stages, **{"naming": Naming(self.name)} if self.steps else {})
+
+    @property
+    def is_standard(self) -> bool:
+        """Whether the runs use the standard pipeline, which did not make the labels."""
+        return self.origin.clustering == "standard" and bool(self.parameters)
 
     @property
     def is_replayable(self) -> bool:

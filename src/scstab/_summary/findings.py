@@ -9,6 +9,7 @@ from .._analysis.recovery import BORDERLINE_RUNS
 from .._analysis.run_tables import find_worst_run
 from .._core.messages import format_count, join_words
 from .._core.states import Reproduction
+from .._reference.messages import describe_origin
 from .._text.names import (
     NameFormatter,
     abbreviate_names,
@@ -76,8 +77,9 @@ def build_findings(summary: ResultSummary, format_name: NameFormatter) -> Findin
 
 
 def list_warnings(summary: ResultSummary) -> list[str]:
-    warnings = list(summary.result.stale_warnings)
-    if summary.result.reference.reproduced == Reproduction.NO:
+    reference = summary.result.reference
+    warnings = [*summary.result.stale_warnings, *describe_origin(reference)]
+    if reference.reproduced == Reproduction.NO and not reference.is_standard:
         warnings.append(
             "The pipeline does not reproduce the labels even with nothing changed, so the counts "
             "include that difference."

@@ -3,6 +3,7 @@
 from .._analysis.result import Result
 from .._core.messages import format_count, join_words
 from .._core.states import Coordinates, PerturbationKind, Reproduction, Source
+from .._reference.messages import describe_origin
 from .._runs.reference import Preprocessing, Reference, Step
 from ..stages import Stage
 from ..stages._clustering import build_clustering
@@ -55,16 +56,18 @@ def _describe_subclustering(step: Step) -> str:
     preprocessing = step.reference.preprocessing
     sentence = f"Every run repeated the subclustering of {format_count(step.cell_count, 'cell')}"
     if preprocessing.stages.list_titles():
-        sentence += f", with its {_describe_rerun_stages(preprocessing)}"
+        sentence += f", with its {_describe_rerun_stages(step.reference)}"
     elif preprocessing.fixed_reason:
         sentence += f" on fixed coordinates, because {preprocessing.fixed_reason}"
     return f"{sentence}."
 
 
-def _describe_rerun_stages(preprocessing: Preprocessing) -> str:
+def _describe_rerun_stages(reference: Reference) -> str:
     """Return the titles of the stages, and clauses on what is unknown, fixed or not reproduced."""
+    preprocessing = reference.preprocessing
     text = join_words(preprocessing.stages.list_titles())
-    if titles := [stage.title for stage in _list_unknown_stages(preprocessing)]:
+    titles = [stage.title for stage in _list_unknown_stages(preprocessing)]
+    if titles and not reference.is_standard:
         text += f" (your own settings of {join_words(titles)} are unknown)"
     if preprocessing.fixed_reason:
         fixed = "the genes" if "normalize" in preprocessing.stages else "the earlier steps"
@@ -87,7 +90,7 @@ def _describe_first_step_reruns(result: Result) -> str:
     for name, info in infos.items():
         is_varied = info.kind == PerturbationKind.VARY and info.coordinates != Coordinates.STORED
         if info.kind in DATA_PERTURBATIONS or is_varied:
-            clause = _describe_coordinates(info.coordinates, result.reference.preprocessing)
+            clause = _describe_coordinates(info.coordinates, result.reference)
             names_by_clause.setdefault(clause, []).append(name)
     if len(names_by_clause) > 1:
         clauses = (f"{join_words(names)} {clause}" for clause, names in names_by_clause.items())
@@ -101,39 +104,58 @@ def _describe_first_step_reruns(result: Result) -> str:
     return "The runs held the coordinates fixed, because none perturbed the cells or the counts."
 
 
-def _describe_coordinates(coordinates: str, preprocessing: Preprocessing) -> str:
+def _describe_coordinates(coordinates: str, reference: Reference) -> str:
     """Return the predicate for the runs that obtained their coordinates in this way."""
+    preprocessing = reference.preprocessing
     if coordinates == Coordinates.FUNCTION:
         return "reran the preprocessing with your function"
     if coordinates == Coordinates.RERUN:
-        return f"reran {_describe_rerun_stages(preprocessing)}"
+        return f"reran {_describe_rerun_stages(reference)}"
     if preprocessing.fixed_reason and not preprocessing.stages:
         return f"held the coordinates fixed, because {preprocessing.fixed_reason}"
     return "held the coordinates fixed, so they omit the variation from preprocessing"
 
 
 def describe_recipe(result: Result) -> list[str]:
+    origin = describe_origin(result.reference)
     if result.recipe is None:
-        return []
+        return origin
+    if result.reference.is_standard:
+        return [*origin, *_describe_standard_pipeline(result.reference)]
     if not (steps := result.reference.steps):
-        return _describe_clustering(result.reference, "It")
+        return [*_describe_clustering(result.reference, "It"), *origin]
     sentences = [
         f"The labels name the clusters of {format_count(len(steps), 'clustering step')}. Every run "
         "applied its perturbation to each step, and gave each final cluster its majority label."
     ]
     references = result.reference.list_step_references()
     for index, (step, reference) in enumerate(zip(steps, references, strict=True)):
-        size = (
-            format_count(step.cluster_count, "cluster")
-            + ", "
-            + format_count(step.cell_count, "cell")
-        )
-        if index:
-            size += " in an object of their own" if step.is_separate else " of the whole graph"
+        size = format_count(step.cell_count, "cell")
+        if index or reference.origin.clustering != "rerun":
+            size = f"{format_count(step.cluster_count, 'cluster')}, {size}"
+        if step.is_separate:
+            size += " in an object of their own"
+        elif index and reference.recipe.obsp is not None:
+            size += " of the whole graph"
         sentences += _describe_clustering(
             reference, f"Step {index + 1}, '{reference.name}' ({size}),"
         )
         sentences += _describe_check(reference)
+    return [*sentences, *origin]
+
+
+def _describe_standard_pipeline(reference: Reference) -> list[str]:
+    clustering = build_clustering(reference.parameters)
+    stages = [stage for name, stage in reference.preprocessing.stages.items() if name != "input"]
+    phrases = [stage.describe() for stage in stages]
+    phrases.append(f"{clustering['cluster'].describe()} on {clustering['neighbors'].describe()}")
+    sentences = [
+        f"It consisted of: {'; '.join(phrases)}. Each cluster took its cells' majority label."
+    ]
+    fitted = [name for name, row in reference.parameters.items() if row.source == Source.FITTED]
+    if fitted:
+        nouns = join_words(_PARAMETER_NOUNS[name] for name in fitted)
+        sentences.append(f"We chose the {nouns} to resolve the labels.")
     return sentences
 
 

@@ -72,7 +72,9 @@ def recipe(adata: AnnData, key: SlotKey | None = None) -> pd.DataFrame:
     The source is ``recorded`` by scanpy, ``inferred`` from stored values, ``fitted`` to the labels
     or the coordinates, ``stated`` by you, or ``assumed``. The preprocessing has rows if runs
     repeated it. A row ``induced_subgraph`` appears if the stored graph is that of a larger set of
-    cells. For labels that were made in steps, the index has a first level ``step``. The table is
+    cells, ``alternatives`` names other columns that explain the labels equally well, ``n_edited``
+    counts the cells that were edited by hand, and ``pipeline`` marks the standard pipeline.
+    For labels that were made in steps, the index has a first level ``step``. The table is
     empty if no run used a recipe.
     """
     result = open_result(adata, key)

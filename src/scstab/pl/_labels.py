@@ -113,6 +113,8 @@ def list_caveats(result: Result, staleness: Staleness | None = None) -> list[str
     """Return the warnings for the top of a figure. ``staleness`` replaces that of ``result``."""
     staleness = staleness or result.staleness
     caveats = [staleness.short_message] if staleness else []
-    if result.get_reproduction() == Reproduction.NO:
+    if result.reference.is_standard:
+        caveats.append("standard pipeline: not the pipeline that made these labels")
+    elif result.get_reproduction() == Reproduction.NO:
         caveats.append("not reproduced: the unperturbed recipe does not reproduce these labels")
     return caveats

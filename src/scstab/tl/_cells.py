@@ -34,6 +34,7 @@ from ._docs import with_shared_docs
 from ._options import Options
 from ._perturb import run_tool
 from ._planning import EMBED_ADVICE, Embed, PlanningContext, describe_fixed_stages, validate_embed
+from ._statement import PipelineChoice
 
 _FIXED_GRAPH = "the stored graph's edges among those cells and the clustering settings"
 
@@ -47,7 +48,7 @@ def subsample(
     fraction: float | Iterable[float] = SUBSAMPLE_FRACTION,
     n_runs: int = SUBSAMPLE_RUN_COUNT,
     stratify: SlotKey | None = None,
-    pipeline: Pipeline | None = None,
+    pipeline: PipelineChoice = None,
     embed: Embed = "auto",
     rebuild_graph: bool = True,
     name: str | None = None,
@@ -156,7 +157,7 @@ def leave_out(
     reference: SlotKey | None = None,
     *,
     groupby: SlotKey,
-    pipeline: Pipeline | None = None,
+    pipeline: PipelineChoice = None,
     embed: Embed = "auto",
     name: str | None = None,
     engine: EngineChoice = "auto",
@@ -239,7 +240,7 @@ def thin_counts(
     n_runs: int = 10,
     layer: SlotKey | None = None,
     use_raw: bool = False,
-    pipeline: Pipeline | None = None,
+    pipeline: PipelineChoice = None,
     embed: Embed = "auto",
     name: str | None = None,
     engine: EngineChoice = "auto",

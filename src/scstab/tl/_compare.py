@@ -98,7 +98,7 @@ def _read_reference_labels(adata: AnnData, name: str, previous_result: Result | 
     if saved is None:
         steps = load_stated_steps(adata, name, labels) or tuple(
             make_step(Reference(step.name, step.labels, {}, Reproduction.NOT_CHECKED))
-            for step in infer_steps(read_clustering_inputs(adata), name, labels)
+            for step in infer_steps(read_clustering_inputs(adata), name, labels, is_exact=True)
         )
         return Reference(name, labels, {}, Reproduction.NOT_CHECKED, steps=steps)
     return Reference(
@@ -107,5 +107,6 @@ def _read_reference_labels(adata: AnnData, name: str, previous_result: Result | 
         {},
         Reproduction.NOT_CHECKED,
         restrict_to=saved.restrict_to,
+        origin=saved.origin,
         steps=saved.steps,
     )

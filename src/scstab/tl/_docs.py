@@ -24,7 +24,8 @@ embed
 pipeline
     The :class:`~scstab.Pipeline` that made the labels, usually :func:`scstab.get.pipeline` with a
     stage corrected. It is checked against the stored values, and saved for later calls. By default
-    the saved one is used, or it is inferred.""",
+    the saved one is used, or it is inferred. ``"standard"`` scores labels that no clustering
+    explains against a standard pipeline, which may add ``obsm["X_pca_standard"]``.""",
     "options": """\
 name
     What to call this perturbation. A call replaces the earlier runs of the same name only.

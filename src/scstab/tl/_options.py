@@ -12,8 +12,7 @@ from .._execute.engines import EngineChoice, validate_engine
 from .._io.commit import check_slots_free, validate_key
 from .._io.saving import STORES
 from .._io.schema import ASSIGNMENT_COLUMNS, format_default_key
-from ..stages._pipeline import Pipeline
-from ._statement import validate_pipeline
+from ._statement import PipelineChoice, validate_pipeline
 
 _RESERVED_NAMES = ("ecs", "reference", *ASSIGNMENT_COLUMNS)
 
@@ -28,7 +27,7 @@ class Options:
     n_jobs: int | None
     progress: bool
     copy: bool
-    pipeline: Pipeline | None = None
+    pipeline: PipelineChoice = None
     random_state: int = field(init=False)
 
     def __post_init__(self) -> None:

@@ -20,6 +20,7 @@ from ._boundaries import add_boundaries
 from ._options import Options, resolve_key
 from ._planning import PlanningContext
 from ._recipe import resolve_reference_name
+from ._standard import use_standard_pipeline
 from ._statement import resolve_stated_pipeline, select_engine_function
 from ._steps import prepare_subclusterers, resolve_published_reference
 
@@ -45,6 +46,20 @@ def run_tool(
     check_writable_adata(adata, options.copy)
     inputs = read_clustering_inputs(adata, options.n_jobs)
     reference_name = resolve_reference_name(adata, reference_name, inputs)
+    if isinstance(options.pipeline, str):
+        copy, options = options.copy, replace(options, pipeline=None, copy=False)
+        with use_standard_pipeline(adata, reference_name, None, options.n_jobs, copy=copy) as adata:
+            run_tool(
+                adata,
+                reference_name,
+                planner,
+                options,
+                snc=snc,
+                counts=counts,
+                prefix=prefix,
+                test_boundaries=test_boundaries,
+            )
+        return adata if copy else None
     key = resolve_key(adata, reference_name, options.key_added)
     previous = read_previous_result(adata, key)
     engine = select_engine_function(options.pipeline, options.engine)

@@ -34,10 +34,15 @@ from .._runs.runs import list_control_seeds, make_unchanged_run
 from ..stages import Function
 from ..stages._clustering import build_clustering
 from ..stages._harmony import encode_batches
-from ..stages._pipeline import Pipeline
 from ._preprocessing import resolve_preprocessing
 from ._recipe import resolve_reference_name
-from ._statement import resolve_stated_pipeline, select_engine_function, validate_pipeline
+from ._standard import use_standard_pipeline
+from ._statement import (
+    PipelineChoice,
+    resolve_stated_pipeline,
+    select_engine_function,
+    validate_pipeline,
+)
 from ._steps import find_step_sources, prepare_subclusterers, resolve_steps, validate_steps
 
 
@@ -46,7 +51,7 @@ def set_reference(
     adata: AnnData,
     reference: SlotKey | None = None,
     *,
-    pipeline: Pipeline | None = None,
+    pipeline: PipelineChoice = None,
     steps: Iterable[SlotKey | tuple[AnnData, SlotKey]] | None = None,
     resolution: float | None = None,
     algorithm: str | None = None,
@@ -81,7 +86,9 @@ def set_reference(
         The ``.obs`` column. It may be left out when there is exactly one clustering.
     pipeline
         The :class:`~scstab.Pipeline` that made the labels, in place of the parameters below. It is
-        refused at the first stage that contradicts the stored values.
+        refused at the first stage that contradicts the stored values. ``"standard"`` is for labels
+        that no clustering explains. It takes the parameters of the graph and the clusterer, and may
+        add ``obsm["X_pca_standard"]``.
     steps
         For labels that were made by naming, merging and subclustering: the clusterings behind
         them, parent first. Each is an ``.obs`` column, or ``(subset_adata, column)`` for cells
@@ -152,6 +159,14 @@ def set_reference(
     states_one_clustering = statement != StatedRecipe({}) or callable(engine)
     validate_pipeline(pipeline)
     batch_names = validate_list("batch", batch, validate_string)
+    if isinstance(pipeline, str):
+        if steps is not None or batch_names or statement.restrict_to or callable(engine):
+            raise ValueError(
+                "pipeline='standard' takes only parameters of the graph and the clusterer. Omit "
+                "steps=, batch=, restrict_to= and an engine function."
+            )
+        with use_standard_pipeline(adata, name, statement, n_jobs, copy=copy) as target:
+            return target if copy else None
     if pipeline is not None:
         if statement != StatedRecipe({}) or steps is not None or batch_names:
             raise ValueError("pipeline= states every stage. Omit the other parameters.")
@@ -170,16 +185,22 @@ def set_reference(
             f"{name!r} takes no recipe parameters, because it has steps, and each step has its "
             "own. State them with set_reference on the column of that step."
         )
+    has_stated_steps = bool(sources)
     if not (sources or states_one_clustering):
-        sources, _ = find_step_sources(adata, name, labels, inputs)
+        sources, has_stated_steps = find_step_sources(adata, name, labels, inputs)
     if sources:
-        checked = resolve_steps(adata, name, sources, engine, inputs, is_stated=True).reference
+        checked = resolve_steps(
+            adata, name, sources, engine, inputs, is_stated=True, is_inferred=not has_stated_steps
+        ).reference
     elif callable(engine):
         custom = build_custom_reference(inputs, name, labels, statement)
         checked = _check_function(load_saved_recipe(inputs, custom), engine)
     else:
         checked = recover_recipe(
-            InferenceContext(inputs, name, labels, statement), engine
+            InferenceContext(
+                inputs, name, labels, statement, allows_steps=not states_one_clustering
+            ),
+            engine,
         ).reference
     if batch_names:
         dataset = inputs.make_dataset(checked.recipe, checked.clustered_mask)

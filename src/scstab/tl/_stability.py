@@ -10,7 +10,6 @@ from .._core.errors import UnsupportedError
 from .._execute.engines import EngineChoice
 from .._input.accessors import SlotKey, accept_accessors
 from .._runs.runs import Plan
-from ..stages._pipeline import Pipeline
 from ._cells import plan_subsample
 from ._docs import with_shared_docs
 from ._options import Options
@@ -18,7 +17,7 @@ from ._perturb import run_tool
 from ._planning import Embed, PlanningContext, validate_embed
 from ._representation import RepresentationValues, plan_representation
 from ._settings import plan_integration_seed, plan_n_neighbors, plan_resolution, plan_seed
-from ._statement import select_engine_function
+from ._statement import PipelineChoice, select_engine_function
 
 _DEFAULT_PERTURBATIONS = ("resolution", "representation", "subsample", "n_neighbors")
 PERTURBATIONS = (*_DEFAULT_PERTURBATIONS, "seed", "integration_seed")
@@ -31,7 +30,7 @@ def stability(
     reference: SlotKey | None = None,
     *,
     perturbations: str | Iterable[str] | None = None,
-    pipeline: Pipeline | None = None,
+    pipeline: PipelineChoice = None,
     embed: Embed = "auto",
     snc: bool = True,
     name: str | None = None,

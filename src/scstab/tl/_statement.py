@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable
 from dataclasses import replace
-from typing import Any
+from typing import Any, Literal
 
 from anndata import AnnData
 
-from .._core.errors import NextCallError
+from .._core.errors import NextCallError, ToolCall
 from .._core.messages import join_words
 from .._core.recipe import Parameter, Recipe
 from .._core.states import Source
@@ -27,6 +27,8 @@ from ..stages._pipeline import Pipeline
 from ._preprocessing import check_available, check_stated_preprocessing
 from ._steps import resolve_published_reference
 
+type PipelineChoice = Pipeline | Literal["standard"] | None
+
 _PRINCIPAL_PARAMETERS = ("n_neighbors", "metric", "method", "resolution", "algorithm")
 """These count as stated also at their default."""
 _STATEABLE_PARAMETERS = (
@@ -37,16 +39,17 @@ _CONFIRMED_SOURCES = (Source.RECORDED, Source.INFERRED)
 
 
 def validate_pipeline(pipeline: object) -> None:
-    if not (pipeline is None or isinstance(pipeline, Pipeline)):
+    is_standard = isinstance(pipeline, str) and pipeline == "standard"
+    if not (pipeline is None or is_standard or isinstance(pipeline, Pipeline)):
         raise TypeError(
-            f"pipeline must be a scstab.Pipeline, not {pipeline!r:.60}. Start from "
+            f"pipeline must be a scstab.Pipeline or 'standard', not {pipeline!r:.60}. Start from "
             "scstab.get.pipeline(adata)."
         )
 
 
-def select_engine_function(pipeline: Pipeline | None, engine: EngineChoice) -> EngineChoice:
+def select_engine_function(pipeline: PipelineChoice, engine: EngineChoice) -> EngineChoice:
     """Return the last function of the pipeline's clustering, if it has one, or else ``engine``."""
-    functions = list_functions(pipeline.clustering) if pipeline else []
+    functions = list_functions(pipeline.clustering) if isinstance(pipeline, Pipeline) else []
     return functions[-1].function if functions else engine
 
 
@@ -63,6 +66,11 @@ def resolve_stated_pipeline(
         resolved = _recover_with(adata, name, stated, engine, inputs)
     differences, contradiction = _compare_clustering(pipeline, resolved.reference)
     if differences and not contradiction:
+        if resolved.reference.is_standard:
+            raise NextCallError(
+                f"{name!r} is scored against the standard pipeline. To change its clustering:",
+                ToolCall("set_reference", name, {"pipeline": "standard", **differences}),
+            )
         if resolved.reference.steps:
             raise ValueError(
                 f"{name!r} has steps, and each has its own clustering. State "

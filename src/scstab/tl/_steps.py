@@ -9,10 +9,10 @@ import numpy as np
 from anndata import AnnData
 
 from .._core.errors import NextCallError
-from .._core.labels import Labels
+from .._core.labels import LabelOrigin, Labels
 from .._core.messages import ignore_duplicate_names
 from .._core.recipe import Recipe
-from .._core.states import Source, get_worst_reproduction
+from .._core.states import Source
 from .._execute.dataset import Dataset
 from .._execute.engines import EngineChoice
 from .._execute.subclusters import Subclusterer
@@ -32,14 +32,17 @@ from .._io.references import load_current_reference, load_stated_steps
 from .._io.slots import read_codes
 from .._reference.context import InferenceContext, StatedRecipe
 from .._reference.inputs import ClusteringInputs
+from .._reference.messages import warn_about_origin
 from .._reference.recover import ResolvedRecipe, load_saved_recipe, recover_recipe, resolve_recipe
 from .._reference.steps import (
     StepLabels,
     are_explained,
+    build_named_reference,
     check_steps,
     combine_steps,
     count_subclustering_calls,
     infer_steps,
+    list_alternative_sources,
     restrict_to_subclusters,
 )
 from .._runs.reference import Preprocessing, Reference, Step, format_subcluster_name, make_step
@@ -64,9 +67,11 @@ def resolve_published_reference(
     if saved is None or saved.steps:
         sources, is_stated = find_step_sources(adata, name, labels, inputs)
         if sources:
-            return resolve_steps(adata, name, sources, engine, inputs, is_stated=is_stated)
+            return resolve_steps(
+                adata, name, sources, engine, inputs, is_stated=is_stated, is_inferred=not is_stated
+            )
     reject_steps(name, saved)
-    resolved = resolve_recipe(inputs, name, labels, saved, engine)
+    resolved = resolve_recipe(inputs, name, labels, saved, engine, allows_steps=True)
     if saved and saved.recipe.use_rep == resolved.reference.recipe.use_rep:  # after a new replay
         resolved = resolved._replace(
             reference=replace(resolved.reference, preprocessing=saved.preprocessing)
@@ -147,12 +152,21 @@ def resolve_steps(
     inputs: ClusteringInputs,
     *,
     is_stated: bool = False,
+    is_inferred: bool = False,
 ) -> ResolvedRecipe:
-    """Check that ``sources`` explain the labels ``name``, and recover the recipe of each."""
+    """Check that ``sources`` explain the labels ``name``, and recover the recipe of each.
+
+    ``is_stated`` says that the user called ``set_reference``, even if the steps ``is_inferred``.
+    """
     labels, step_labels = read_labels(adata, name, "reference"), _read_step_labels(adata, sources)
     check_steps(name, labels, step_labels)
-    root = resolve_reference(adata, step_labels[0].name, engine, inputs.n_jobs, inputs=inputs)
-    steps = [make_step(root.reference)]
+    first = step_labels[0]
+    saved = load_current_reference(adata, first.name, first.labels)
+    if saved and saved.origin.clustering == "stored":
+        reject_steps(first.name, saved)
+    saved = None if saved and saved.is_standard else saved
+    root = resolve_recipe(inputs, first.name, first.labels, saved, engine, allows_steps=True)
+    steps = list(root.reference.steps) or [make_step(root.reference)]
     for index, source in enumerate(sources[1:], 1):
         title = _format_step(index, step_labels[index].name)
         try:
@@ -165,16 +179,12 @@ def resolve_steps(
         except ValueError as error:
             location = "" if isinstance(source, str) else " in its own object"
             raise ValueError(f"{title} cannot be rerun{location}. {error}") from error
-    reproduced = get_worst_reproduction(step.reference.reproduced for step in steps)
-    reference = replace(
-        root.reference,
-        name=name,
-        labels=labels,
-        reproduced=reproduced,
-        restrict_to=None,
-        is_stated=is_stated,
-        steps=tuple(steps),
+    alternatives = (
+        list_alternative_sources(inputs, name, labels, step_labels) if is_inferred else []
     )
+    origin = LabelOrigin(root.reference.origin.clustering, tuple(alternatives))
+    reference = build_named_reference(name, labels, steps, origin, is_stated=is_stated)
+    warn_about_origin(reference)
     return root._replace(reference=reference)
 
 

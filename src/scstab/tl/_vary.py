@@ -24,6 +24,7 @@ from ._docs import with_shared_docs
 from ._options import Options, validate_name
 from ._perturb import run_tool
 from ._planning import PlanningContext
+from ._statement import PipelineChoice
 
 _MAX_LISTED_VALUES = 3
 
@@ -35,7 +36,7 @@ def vary(
     changes: Mapping[str, Any],
     reference: SlotKey | None = None,
     *,
-    pipeline: Pipeline | None = None,
+    pipeline: PipelineChoice = None,
     name: str | None = None,
     engine: EngineChoice = "auto",
     key_added: str | None = None,
