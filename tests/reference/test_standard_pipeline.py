@@ -20,6 +20,7 @@ from support import (
 
 import scstab
 from scstab import get
+from scstab._cli import main
 
 OPTIONS = {"pipeline": "standard", "n_runs": 4, "n_jobs": 1, **NO_PROGRESS}
 DISCLAIMER = "not the pipeline that made"
@@ -115,3 +116,12 @@ def test_copy_and_errors_leave_the_object_unchanged(atlas):
         scstab.tl.set_reference(atlas, "cell_type", pipeline="standard", steps=["cell_type"])
     with assert_rejected(bare := anndata.AnnData(obs=atlas.obs), "nothing to cluster"):
         scstab.tl.subsample(bare, "cell_type", **OPTIONS)
+
+
+def test_command_suggests_the_flag_and_prints_the_disclaimer(atlas, tmp_path, capsys):
+    atlas.write_h5ad(path := tmp_path / "atlas.h5ad")
+    arguments = [str(path), "--reference", "cell_type", "--out", str(tmp_path / "results")]
+    assert main(arguments) != 0
+    assert "--pipeline standard" in capsys.readouterr().err.splitlines()[-1]
+    assert main([*arguments, "--pipeline", "standard", "--perturbations", "seed"]) == 0
+    assert DISCLAIMER in " ".join(capsys.readouterr().out.split())

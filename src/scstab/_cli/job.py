@@ -34,7 +34,7 @@ from .parser import (
     select_options,
 )
 
-_RUN_FLAGS = ("perturbations", "embed", "snc", "name", "store", "random_state")
+_RUN_FLAGS = ("perturbations", "pipeline", "embed", "snc", "name", "store", "random_state")
 
 
 def run_job(options: Namespace) -> None:
@@ -86,7 +86,9 @@ def _run_tools(adata: AnnData, reference: str, key: str, options: Namespace) -> 
         recipe_options["restrict_to"] = (options.restrict_to[0], options.restrict_to[1:])
     is_stated = options.set_reference or any(value is not None for value in recipe_options.values())
     if is_stated and options.n_clusters is None:
-        tl.set_reference(adata, reference, **recipe_options, **common_options)
+        tl.set_reference(
+            adata, reference, pipeline=options.pipeline, **recipe_options, **common_options
+        )
     tl.stability(
         adata,
         reference,

@@ -198,6 +198,11 @@ def _add_run_flags(add: _AddArgument) -> None:
         help="also run scstab.tl.vary, as in harmony.theta=1,8 regress_out=none; a+b is a list",
     )
     add(
+        "--pipeline",
+        choices=["standard"],
+        help="score labels that no clustering in the file explains, against a standard pipeline",
+    )
+    add(
         "--embed",
         choices=["auto", "standard", "fixed"],
         default="auto",
