@@ -21,8 +21,7 @@ from .._execute.engines import (
 from .._execute.runner import ProgressBar, execute_assigned
 from .._execute.subclusters import Subclusterer, subcluster_runs
 from .._execute.task import Engine
-from .._reference.check import assess_reruns
-from .._reference.functions import check_user_functions
+from .._reference.functions import assess_reruns, check_user_functions
 from .._runs.reference import Reference
 from .._runs.runs import Plan, Run, list_functions, make_unchanged_run
 from .result import PerturbationInfo, Result, merge_results

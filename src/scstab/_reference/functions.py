@@ -3,7 +3,9 @@
 from typing import NamedTuple
 
 import numpy as np
+from scipy.spatial.distance import pdist
 
+from .._core.labels import Labels
 from .._core.messages import emit_warning, format_count, quote_names
 from .._core.states import Reproduction
 from .._execute.controls import SLOW_ENGINE_SEED_COUNT, ExecutionPath
@@ -13,14 +15,16 @@ from .._execute.preprocessing import compute_run_coordinates
 from .._execute.runner import ProgressBar, execute_runs
 from .._execute.task import Engine
 from .._runs.reference import Reference
-from .._runs.runs import Run, list_functions
+from .._runs.runs import Run, list_functions, make_unchanged_run
 from ..metrics._contingency import ContingencyTable
 from ..stages._clustering import build_clustering
 from ..stages._pipeline import Pipeline
-from .check import Fit, assess_coordinates, assess_reruns, compute_distance_error
 from .messages import format_fit_warning, make_function_error
+from .statistics import Fit, LabelledGraph, RerunStatistics, compute_required_ari, summarize_fit
+from .thresholds import THRESHOLDS
 
 _MIN_JACCARD, _MIN_CONTROL_RATE = 0.75, 0.8
+_SAMPLED_CELL_COUNT = 300
 _SEED_ERROR_FACTOR = 1.25
 """Coordinates within this multiple of the error between two seeds differ by their seed alone."""
 _MIN_EXCESS_SHARE = 0.02
@@ -111,3 +115,34 @@ def _compute_recovery(codes: np.ndarray, partitions: list[np.ndarray]) -> np.nda
     """Return the share of ``partitions`` that recover each cluster of ``codes``."""
     jaccard = np.array([ContingencyTable(codes, other).best_jaccard() for other in partitions])
     return (jaccard >= _MIN_JACCARD).mean(axis=0)
+
+
+def assess_reruns(labels: Labels, reruns: list[np.ndarray]) -> Fit:
+    """Test ``labels`` by ARI alone, against the reruns of a function of unknown objective."""
+    tables = [ContingencyTable(labels.codes, rerun) for rerun in reruns]
+    first, median_ari = tables[0], np.median([table.ari() for table in tables])
+    if first.is_identical and first.coverage == 1:
+        return summarize_fit(first, Reproduction.EXACTLY)
+    is_accepted = first.coverage >= 0.5 and median_ari >= compute_required_ari(reruns)
+    return summarize_fit(first, Reproduction.APPROXIMATELY if is_accepted else Reproduction.NO)
+
+
+def compute_distance_error(coordinates: np.ndarray, expected_coordinates: np.ndarray) -> float:
+    """Return the relative error of the distances among a sample of the rows of ``coordinates``."""
+    sample = slice(None, None, max(1, len(coordinates) // _SAMPLED_CELL_COUNT))
+    expected = pdist(expected_coordinates[sample])
+    return float(np.abs(pdist(coordinates[sample]) - expected).sum() / (expected.sum() or 1))
+
+
+def assess_coordinates(labels: Labels, coordinates: np.ndarray, dataset: Dataset) -> Fit | None:
+    """Test ``labels`` on ``coordinates``. Return ``None`` if those equal the reference's."""
+    stored = dataset.compute_coordinates(make_unchanged_run(dataset.recipe))
+    if compute_distance_error(coordinates, stored) < THRESHOLDS.coordinate_tolerance:
+        return None
+    dataset = dataset.with_coordinates(coordinates)
+    statistics = RerunStatistics(LabelledGraph(labels, dataset.recipe, dataset), dataset.recipe)
+    is_accepted = statistics.passes_agreement_test() and (
+        statistics.is_same_partition or statistics.passes_misfit_test()
+    )
+    reproduced = Reproduction.APPROXIMATELY if is_accepted else Reproduction.NO
+    return summarize_fit(statistics.tables[0], reproduced)

@@ -10,10 +10,10 @@ from .._core.states import Reproduction, Source
 from .._runs.reference import Reference
 from ..metrics._contingency import ContingencyTable
 from .candidates import Candidate, diagnose_candidate
-from .check import Fit, summarize_fit
 from .context import InferenceContext
 from .records import is_clustering_column
 from .selection import Selection
+from .statistics import Fit, summarize_fit
 from .steps import SUBCLUSTER_NAME, find_closest_chain, format_edit_limit, make_standard_error
 from .thresholds import THRESHOLDS
 

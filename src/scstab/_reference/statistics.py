@@ -4,13 +4,14 @@ from collections.abc import Collection, Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import combinations
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import numpy as np
 from scipy import sparse
 
 from .._core.labels import Labels
 from .._core.recipe import Recipe
+from .._core.states import Reproduction
 from .._execute.dataset import Dataset
 from .._execute.engines import FAST_ENGINE
 from .._execute.fast import get_full_graph, prepare_graph
@@ -21,6 +22,17 @@ from ..metrics._contingency import ContingencyTable, map_to_majority
 from .thresholds import THRESHOLDS
 
 type Weighting = Literal["weighted", "unweighted"]
+
+
+class Fit(NamedTuple):
+    reproduced: Reproduction
+    ari: float
+    n_clusters: int
+    """The number of clusters in the rerun."""
+
+
+def summarize_fit(table: ContingencyTable, reproduced: Reproduction) -> Fit:
+    return Fit(reproduced, table.ari(), table.n_clusters)
 
 
 class LabelledGraph:
