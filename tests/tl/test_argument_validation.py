@@ -64,7 +64,7 @@ def test_nan_in_representation_is_rejected(adata, tool):
 
 @pytest.fixture
 def forbid_runs(monkeypatch):
-    monkeypatch.setattr(runner, "create_embedding_tasks", lambda *_: pytest.fail("runs started"))
+    monkeypatch.setattr(runner, "create_preprocessing_tasks", lambda *_: pytest.fail("runs started"))
 
 
 @pytest.mark.usefixtures("forbid_runs")
@@ -109,7 +109,7 @@ def test_leave_out_rejects_too_many_groups_before_any_run():
 
 
 def test_run_limit_includes_stored_runs(scored):
-    with assert_rejected(scored, "1,023 runs.*key_added="):
+    with assert_rejected(scored, "1,018 runs.*key_added="):
         run_tool("seed", scored, n_runs=990, name="more")
 
 
@@ -142,7 +142,7 @@ def test_user_owned_slot_is_not_overwritten(adata, tool, slot, name):
 
 def test_slot_of_another_result_is_not_overwritten(scored):
     with assert_rejected(scored, "was not written by this result"):
-        run_tool("seed", scored, key_added=f"{KEY}_seed")
+        run_tool("seed", scored, key_added=f"{KEY}_subsample")
     scored.obs["snc_umap_steadiness"] = 0.5
     with assert_rejected(scored, "was not written by this result"):
         scstab.tl.snc(scored, local=True)

@@ -77,12 +77,9 @@ def decode_reference(name: str, labels: Labels, record: Mapping[str, Any]) -> Re
     if any(isinstance(stage, UnavailableStage) for stage in pipeline.clustering.values()):
         fields["custom_clustering"] = pipeline.clustering
     origin = decode_fields(record.get("origin", {}), ORIGIN_FIELDS)
-    fields["origin"] = LabelOrigin(
-        **{
-            name: tuple(map(str, value)) if np.ndim(value) else read_setting(origin, name)
-            for name, value in origin.items()
-        }
-    )
+    for key, value in origin.items():
+        origin[key] = tuple(map(str, value)) if np.ndim(value) else read_setting(origin, key)
+    fields["origin"] = LabelOrigin(**origin)
     step_records = record.get("steps", {})
     steps = tuple(_decode_step(step_records[key], labels) for key in sorted(step_records, key=int))
     return Reference(name, labels, parameters, restrict_to=restrict_to, steps=steps, **fields)

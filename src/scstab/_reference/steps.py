@@ -85,7 +85,8 @@ def _count_edited_cells(labels: Labels, steps: Sequence[StepLabels]) -> int:
 
 
 def are_explained(labels: Labels, steps: Sequence[StepLabels]) -> bool:
-    return _count_edited_cells(labels, steps) <= MAX_EDITED_FRACTION * (labels.codes >= 0).sum()
+    labelled_count = int((labels.codes >= 0).sum())
+    return _count_edited_cells(labels, steps) <= MAX_EDITED_FRACTION * labelled_count
 
 
 def format_edit_limit(labels: Labels, steps: Sequence[StepLabels]) -> str:

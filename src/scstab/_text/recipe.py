@@ -187,12 +187,9 @@ def _describe_preprocessing(preprocessing: Preprocessing) -> list[str]:
     if not stages:
         return []
     phrases = "; ".join(stage.describe() for stage in stages)
-    sentences = [f"The preprocessing was rerun as: {phrases}."]
+    sentences = [f"The rerun preprocessing was: {phrases}."]
     if titles := [stage.title for stage in _list_unknown_stages(preprocessing)]:
-        sentences.append(
-            f"The original settings of {join_words(titles)} are unknown; these were fitted to the "
-            "stored values."
-        )
+        sentences.append(f"The original settings of {join_words(titles)} are unknown.")
     if preprocessing.failure:
         sentences.append(f"That does not reproduce the clustering: {preprocessing.failure}.")
     return sentences
@@ -227,4 +224,6 @@ def _describe_check(reference: Reference) -> list[str]:
             else "came from an approximate search"
         )
         sentences.append(f"The stored graph {origin}; runs that rebuilt it had their own control.")
+    if reference.reproduced == Reproduction.EXACTLY and not nouns:
+        return sentences  # "was made by" says so already
     return [*sentences, _CHECK_SENTENCES[reference.reproduced]]
