@@ -2,14 +2,18 @@
 
 import re
 import shlex
+import sys
 import warnings
 from pathlib import Path
+from types import SimpleNamespace
 
 import matplotlib.pyplot as plt
 import numpy as np
 import pytest
 import scanpy as sc
+from anndata import AnnData
 from anndata.acc import A
+from sklearn.decomposition import PCA
 from support import add_leiden, add_neighbors, ignore_library_warnings, read_dataset
 
 import scstab
@@ -34,6 +38,10 @@ def read_examples(page):
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if read_examples(page)
 ]
+# tl.vary makes no replay, and the standard pipeline did not make the labels that it scores.
+INEXACT_RESULTS = {
+    "pipeline.md": {"leiden_stability": "approximately", "population_stability": "no"}
+}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -47,10 +55,12 @@ def test_examples_run_without_warnings_and_reproduce_labels(page, counts, tmp_pa
     adata = namespace["adata"]
     assert list_result_keys(adata)
     reproductions = {
-        adata.uns[key]["params"]["reproduced"]
+        key: adata.uns[key]["params"]["reproduced"]
         for key in list_result_keys(adata, ResultType.STABILITY)
     }
-    assert reproductions == ({"exactly"} if STABILITY_CALL.search(source) else set())
+    assert bool(reproductions) == bool(STABILITY_CALL.search(source))
+    inexact = {key: value for key, value in reproductions.items() if value != "exactly"}
+    assert inexact == INEXACT_RESULTS.get(page.name, {})
 
 
 def prepare_harmony(adata, _request):
@@ -58,6 +68,45 @@ def prepare_harmony(adata, _request):
     with ignore_library_warnings():
         sc.pp.harmony_integrate(adata, A.obs["sample"], out=A.obsm["X_pca_harmony"], rng=0)
     return {"adata": adata}
+
+
+def prepare_harmony_clustering(adata, _request):
+    with ignore_library_warnings():
+        sc.pp.harmony_integrate(adata, A.obs["donor"], theta=4, out=A.obsm["X_pca_harmony"], rng=0)
+    return {"adata": add_leiden(add_neighbors(adata, use=A.obsm["X_pca_harmony"]), resolution=0.5)}
+
+
+def prepare_scvi(adata, request):
+    """Install a stand-in for scvi-tools, whose model is a nonlinear function of a PCA."""
+    trained_cell_counts = []
+
+    class SCVI:
+        @staticmethod
+        def setup_anndata(cells, *, batch_key):
+            assert batch_key in cells.obs.columns
+            assert (cells.X.data % 1 == 0).all()
+
+        def __init__(self, cells, *, n_latent):
+            self.values, self.pca = np.log1p(cells.X.toarray()), PCA(n_latent, svd_solver="full")
+
+        def train(self):
+            trained_cell_counts.append(len(self.values))
+            self.pca.fit(self.values)
+
+        def get_latent_representation(self):
+            return np.arcsinh(self.pca.transform(self.values))
+
+    def check_documented_training_count():
+        assert sorted(trained_cell_counts) == [480] * 5 + [600]
+
+    module = SimpleNamespace(model=SimpleNamespace(SCVI=SCVI))
+    request.getfixturevalue("monkeypatch").setitem(sys.modules, "scvi", module)
+    request.addfinalizer(check_documented_training_count)
+    model = SCVI(AnnData(adata.layers["counts"]), n_latent=10)
+    model.train()
+    adata.obsm["X_scVI"] = model.get_latent_representation()
+    trained_cell_counts.clear()
+    return {"adata": add_leiden(add_neighbors(adata, use=A.obsm["X_scVI"]), resolution=0.5)}
 
 
 def prepare_second_object(adata, _request):
@@ -89,6 +138,8 @@ def prepare_export_without_graphs(*_):
 
 REQUIREMENTS = {
     "a Harmony correction": prepare_harmony,
+    "a clustering after Harmony": prepare_harmony_clustering,
+    "scvi-tools": prepare_scvi,
     "the subclustered object": prepare_second_object,
     "a cluster": prepare_cluster,
     "a Seurat export": lambda *_: {"adata": read_dataset("foreign/scconvert_pbmc_demo")},
@@ -145,6 +196,11 @@ def test_documented_commands_write_a_report(command, counts, tmp_path, monkeypat
     counts.write_h5ad("atlas.h5ad")
     assert main(shlex.split(command)[1:]) == 0
     assert len(list(tmp_path.glob("*/report.html"))) == 1
+
+
+def test_documented_pipeline_is_the_printed_one(counts):
+    page = (ROOT / "docs/pipeline.md").read_text(encoding="utf-8")
+    assert f"```text\n{scstab.get.pipeline(counts)}\n```" in page
 
 
 def test_api_page_lists_every_public_name():
