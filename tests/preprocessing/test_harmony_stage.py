@@ -225,6 +225,20 @@ def test_other_correction_is_not_called_harmony(method):
     assert infer(coordinates + shifts) is None
 
 
+def test_smoothing_between_distinct_cell_lines_is_not_called_harmony():
+    adata = read_dataset("mixology_5cl")
+    sc.pp.normalize_total(adata, target_sum=1e4)
+    sc.pp.log1p(adata)
+    sc.pp.highly_variable_genes(adata, n_top_genes=1000)
+    sc.pp.pca(adata, n_comps=30)
+    coordinates, codes = adata.obsm["X_pca"], pd.factorize(adata.obs["batch"])[0]
+    distances = cdist(coordinates, coordinates, "sqeuclidean")
+    weights = np.exp(-distances / np.sort(distances, axis=1)[:, [100]])
+    within = weights * np.equal.outer(codes, codes)
+    shifts = (weights / weights.sum(1)[:, None] - within / within.sum(1)[:, None]) @ coordinates
+    assert infer_harmony(coordinates, coordinates + shifts, adata.obs, n_jobs=1) is None
+
+
 def test_harmony_on_column_that_was_deleted_is_not_found():
     cells = make_cells()
     obs = cells.obs[["type", "unrelated", "condition"]]

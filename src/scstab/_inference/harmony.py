@@ -46,11 +46,11 @@ _MAX_ROUND_COUNT = 30
 _TRIAL_SEEDS = (900, 901)
 """They avoid the small seeds that users choose."""
 _CHANGE_FACTOR = 1.1
-"""A search gains by chance, so each setting off its default must gain this factor: in the score,
-and in the error that confirms a Harmony that the user did not state."""
-_SEED_ERROR_FACTOR, _MARGIN, _SUBSET_MARGIN = 1.25, 0.1, 0.25
-"""A match's error is at most this factor times that between two seeds, plus a margin in quadrature.
-The margin is wider if cells were removed after Harmony, as uncentred input shows."""
+"""A search gains by chance, so each setting off its default must lower the score by this factor."""
+_SEED_ERROR_FACTOR, _STATED_SEED_ERROR_FACTOR = 1.1, 1.25
+"""A match's error is at most this factor times that between two seeds, besides the margin."""
+_MARGIN, _SUBSET_MARGIN = 0.1, 0.25
+"""It adds in quadrature. It is wider if cells were removed, as uncentred coordinates show."""
 _SIZE_TOLERANCE = 0.1
 """A match's correction has the stored norm to within this. Centring within clusters is larger."""
 _MAX_ERROR = 0.9
@@ -73,10 +73,14 @@ class _Trial(NamedTuple):
         return self.error - self.seed_error / 2
 
     @property
+    def is_near(self) -> bool:
+        """Whether it matches without the margin, so that no other setting can be clearly better."""
+        return self.is_match and self.error <= _SEED_ERROR_FACTOR * self.seed_error
+
+    @property
     def is_final(self) -> bool:
-        """Whether the stored coordinates are as near as another seed's, with no fitted rounds."""
-        is_near = self.error <= 1.05 * self.seed_error
-        return is_near and self.is_match and self.stage.tol_harmony is None
+        """Whether it is near under its own stopping rule."""
+        return self.is_near and self.stage.tol_harmony is None
 
 
 @SERIAL_BLAS
@@ -260,7 +264,9 @@ class _StoredCorrection:
         for settings in _IMPLEMENTATIONS[is_constant]:
             trials.append(self._fit_rounds(Harmony(batch, **settings)))
             if trials[-1].is_final:
-                break
+                return trials[-1]
+        if near := [trial for trial in trials if trial.is_near]:
+            return near[0]
         best = self._descend(_select_best(trials), "theta", _THETAS, 2)
         return self._descend(best, "ridge_lambda", _RIDGE_LAMBDAS, 1) if is_constant else best
 
@@ -295,7 +301,8 @@ class _StoredCorrection:
                 converged = self._compare(stage, results.values())
                 if converged.is_final or (count > 1 and trials[-1].score > 0.95 * trials[-2].score):
                     break
-        return self._trials.setdefault(stage, _select_best([converged, *trials]))
+        best = converged if converged.is_final else _select_best([converged, *trials])
+        return self._trials.setdefault(stage, best)
 
     def run_trial(self, stage: Harmony) -> _Trial:
         def run_stage(seed: int) -> Any:
@@ -313,7 +320,7 @@ class _StoredCorrection:
         seed_error = measure((first, second))
         changes = (stage.theta != 2, stage.ridge_lambda not in (None, 1), bool(stage.tol_harmony))
         penalty = _CHANGE_FACTOR ** sum(changes)
-        factor = _SEED_ERROR_FACTOR if self.is_stated else _SEED_ERROR_FACTOR / penalty
+        factor = _STATED_SEED_ERROR_FACTOR if self.is_stated else _SEED_ERROR_FACTOR
         limit = min(math.hypot(factor * seed_error, self._margin), _MAX_ERROR)
         is_match = error <= limit and abs(size - 1) <= _SIZE_TOLERANCE
         return _Trial(stage, error, seed_error, penalty, is_match)
