@@ -5,6 +5,7 @@ from copy import deepcopy
 
 import numpy as np
 import pandas as pd
+import pytest
 import scanpy as sc
 from support import NO_PROGRESS, add_leiden, add_neighbors
 
@@ -83,7 +84,17 @@ def test_stored_keys_equal_declared_keys(counts):
     required = {path for path in declared_paths if optional.isdisjoint(path[:-1])}
     required -= {("boundaries", "params", "slots", slot) for slot in ("obs", "obsm")}
     required -= {("stability", "boundaries", "params", name) for name in ("annotation", *settings)}
-    assert {path for path in required if "steps" not in path} <= stored_paths
+    assert {path for path in required if {"steps", "origin"}.isdisjoint(path)} <= stored_paths
+
+
+def test_stored_keys_of_label_origin_equal_declared_keys(counts):
+    counts.obs["leiden_copy"] = counts.obs["leiden"]
+    counts.uns["leiden_copy"] = {"params": {"resolution": 9.0}}
+    counts.obs["type"] = np.where(counts.obs["leiden"] == "0", "B", "T")
+    counts.obs.loc[counts.obs_names[:3], "type"] = "doublet"
+    with pytest.warns(UserWarning, match="equally well.*3 cells"):
+        scstab.tl.set_reference(counts, "type")
+    assert set(counts.uns["scstab_references"]["type"]["origin"]) == set(schema.ORIGIN_FIELDS)
 
 
 def test_stored_keys_of_steps_are_declared(counts):

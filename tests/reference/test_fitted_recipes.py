@@ -205,7 +205,7 @@ def test_manual_merge_warns_or_raises(overlapping, engine, renumbered):
         pytest.raises((UserWarning, ValueError)) as raised,
     ):
         run_tool("seed", overlapping, engine=engine)
-    assert "'leiden' is" in str(raised.value)
+    assert str(raised.value).startswith(("'leiden' is", "'leiden' merges"))
 
 
 def test_matching_modularity_keeps_resolution_of_coarse_run():
@@ -299,7 +299,7 @@ def test_fit_does_not_densify_sparse_obsm(adata, monkeypatch):
         return to_array(matrix, *arguments, **options)
 
     monkeypatch.setattr(sparse.csr_matrix, "toarray", record_size)
-    with assert_rejected(adata, "not a Leiden clustering"):
+    with assert_rejected(adata, "No clustering in this object"):
         run_tool("seed", adata, "donor")
     assert max(dense_sizes) < adata.n_obs * 2000
 
