@@ -195,7 +195,9 @@ def test_stability_stores_the_tests_and_uses_those_of_the_tool(adata):
     stored = adata.copy()
     stored.X = None
     pd.testing.assert_frame_equal(get.boundaries(stored).drop(columns="mixed"), expected)
+    with_sample = get.boundaries(adata, sample="truth")
     tl.boundaries(adata, "leiden", sample="truth", n_jobs=1)
+    pd.testing.assert_frame_equal(get.boundaries(adata), with_sample)
     assert "technical" in set(get.boundaries(adata)["evidence"])
     assert set(get.clusters(adata, by="cluster")["artefact"]) == {"truth"}
 

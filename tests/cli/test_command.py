@@ -187,7 +187,7 @@ def test_marker_composition_and_merge_files_equal_library(study, skip_drawing, t
     expected = {
         "markers": scstab.get.markers(study).reset_index(),
         "composition": scstab.get.composition(study, **design).reset_index(),
-        "boundaries": scstab.get.boundaries(study),
+        "boundaries": scstab.get.boundaries(study, sample="library", qc="depth"),
         "per_cluster": scstab.get.clusters(
             study, by="cluster", sample="library", qc="depth"
         ).reset_index(),

@@ -1,5 +1,6 @@
 """The evidence for each boundary between adjacent clusters."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import pandas as pd
@@ -26,6 +27,8 @@ def boundaries(
     *,
     max_density_ratio: float = MAX_DENSITY_RATIO,
     annotation: SlotKey | None = None,
+    sample: SlotKey | None = None,
+    qc: SlotKey | Iterable[SlotKey] | None = None,
 ) -> pd.DataFrame:
     """Is each cluster real? The evidence for each pair of adjacent clusters.
 
@@ -40,6 +43,8 @@ def boundaries(
         The ``density_ratio_upper`` under which a pair can be separated.
     annotation
         An ``.obs`` column. Its labels are taken in place of the clusters.
+    sample, qc
+        For a stability result: repeat the tests with these, as in :func:`scstab.tl.boundaries`.
 
     Returns
     -------
@@ -96,11 +101,15 @@ def boundaries(
     )
     key = find_result_key(adata, key, types)
     if key in list_result_keys(adata, ResultType.BOUNDARIES):
+        if sample is not None or qc is not None:
+            raise ValueError(
+                f"{key!r} was tested without runs, and cannot be tested again here. Pass sample= "
+                "and qc= to scstab.tl.boundaries."
+            )
         table, staleness = open_table(adata, key, max_density_ratio)
         return add_stale_flag(table[TABLE_COLUMNS], staleness, attrs)
     result = open_result(adata, key, annotation=annotation)
-    analysis = ResultSummary(
-        adata, result, options={BoundaryAnalysis.name: max_density_ratio}
-    ).boundaries
+    options = {BoundaryAnalysis.name: max_density_ratio}
+    analysis = ResultSummary(adata, result, sample=sample, qc=qc, options=options).boundaries
     analysis.require_pairs()
     return attach_metadata(analysis.build_table().reset_index(), result, **attrs)
