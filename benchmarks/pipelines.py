@@ -56,7 +56,7 @@ def cluster(adata: AnnData, resolution: float = 0.8, **options: object) -> AnnDa
 
 
 def run_combat_before_selection(adata: AnnData) -> AnnData:
-    normalize(adata).raw = adata.copy()
+    adata.raw = normalize(adata).copy()
     sc.pp.combat(adata, A.obs["batch"])
     sc.pp.highly_variable_genes(adata, n_top_genes=800)
     sc.pp.pca(adata, 25)
@@ -74,7 +74,7 @@ def run_combat_of_all_genes(adata: AnnData) -> AnnData:
 
 
 def run_regression_of_scores(adata: AnnData) -> AnnData:
-    normalize(adata).layers["lognorm"] = adata.X.copy()
+    adata.layers["lognorm"] = normalize(adata).X.copy()
     for name, start in (("S_score", 0), ("G2M_score", 1)):
         genes = adata.var_names[adata.var["abundant"]][start::2]
         adata.obs[name] = np.asarray(adata[:, genes].X.mean(axis=1)).ravel()
@@ -126,7 +126,7 @@ def run_edited_genes_with_harmony(adata: AnnData) -> AnnData:
 
 
 def run_late_quality_filter(adata: AnnData) -> AnnData:
-    normalize(adata).raw = adata.copy()
+    adata.raw = normalize(adata).copy()
     sc.pp.highly_variable_genes(adata, n_top_genes=1000, subset=True)
     sc.pp.regress_out(adata, [A.obs["total_counts"]])
     sc.pp.scale(adata, max_value=10)

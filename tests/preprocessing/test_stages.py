@@ -144,6 +144,19 @@ def test_minimum_number_of_batches_is_inferred():
     assert infer_stages(adata).pipeline["select_genes"] == expected
 
 
+def test_flavor_is_inferred_without_a_record():
+    adata = make_preprocessed(genes=TOP_GENES | {"flavor": "seurat_v3"})
+    adata.var, adata.uns = adata.var[[]], {}
+    assert infer_stages(adata).pipeline["select_genes"] == SelectGenes(100, "seurat_v3")
+
+
+def test_clipping_only_above_is_inferred():
+    adata = make_preprocessed(genes=TOP_GENES, scale={})
+    adata.X = np.minimum(adata.X, 1.5)
+    sc.pp.pca(adata, COMPONENT_COUNT)
+    assert infer_stages(adata).pipeline["scale"] == Scale(1.5, clip_below=False)
+
+
 def test_excluded_genes_stay_excluded_in_a_run():
     adata = make_preprocessed(genes=TOP_GENES)
     excluded = adata.var.nlargest(4, "dispersions_norm").index
