@@ -13,7 +13,7 @@ from support import ignore_library_warnings, make_adata, make_cells, run_tool
 
 import scstab
 from scstab import get, pl
-from scstab.pl import _export, _labels, _layout, _style
+from scstab.pl import _labels, _layout, _style
 
 # Machado, Oliveira and Fernandes (2009), at full severity, for linear RGB.
 VISION_MATRICES = {
@@ -176,10 +176,10 @@ def test_export_does_not_use_pyplot(scored, tmp_path, monkeypatch):
     draw = partial(pl.cluster, scored, "<b>細胞 $1$", show=False)
     with monkeypatch.context() as patched:
         patched.delattr(plt, "figure")
-        svg = _export.render_svg(draw)
+        svg = _layout.render_svg(draw)
         with plt.style.context("dark_background"):
-            assert _export.render_svg(draw) == svg
-        _export.save_png(partial(pl.agreement, scored, show=False), tmp_path / "runs.png")
+            assert _layout.render_svg(draw) == svg
+        _layout.save_png(partial(pl.agreement, scored, show=False), tmp_path / "runs.png")
     svg_text = " ".join(ElementTree.fromstring(svg).itertext())
     assert "<b>細胞 $1$ of leiden" in svg_text
     assert len(svg) < 150_000

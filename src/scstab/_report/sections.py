@@ -21,8 +21,8 @@ from .._summary.snc import build_snc_table, open_snc
 from ..pl._agreement import draw_agreement
 from ..pl._data import find_embedding, read_cluster_colours
 from ..pl._embedding import draw_snc
-from ..pl._export import render_svg
 from ..pl._grid_search import draw_grid_search
+from ..pl._layout import render_svg
 from ..pl._sweep import draw_sweep
 from .clusters import build_cluster_sections
 from .columns import ColumnSets

@@ -1,15 +1,17 @@
-"""Build a figure from panels. Lengths are in inches.
+"""Build a figure from panels, and save it. Lengths are in inches.
 
 Matplotlib's constrained layout can neither size a figure to its content nor wrap text, and it
 measures every panel twice. One measurement does both, and also gives the positions of the axes.
 """
 
+import io
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass, replace
+from os import PathLike
 from string import ascii_lowercase
-from typing import Any, NamedTuple
+from typing import IO, Any, NamedTuple
 
 import matplotlib.pyplot as plt
 import numpy as np
@@ -37,7 +39,7 @@ from ._style import (
 
 type PlotResult = Axes | list[Axes] | None
 
-use_pyplot = ContextVar("use_pyplot", default=True)
+_use_pyplot = ContextVar("_use_pyplot", default=True)
 """If false, figures are not registered with pyplot and need no display."""
 
 _PAD, _GAP, _LETTER_WIDTH, _COLORBAR_WIDTH = 0.07, 0.06, 0.17, 1.1
@@ -53,6 +55,8 @@ _LEGEND_STYLE: Kwargs = {
     "handlelength": 1.2,
     "handletextpad": 0.5,
 }
+_RC_PARAMS = {"svg.hashsalt": "scstab", "font.sans-serif": ["DejaVu Sans", "Arial"]}
+"""The salt makes SVG output deterministic. SVG repeats the font list for every text element."""
 
 
 class Colorbar(NamedTuple):
@@ -145,7 +149,7 @@ def draw_figure(
             _draw_in_axes(ax, panel, caveats)
             return [ax]
         options: Kwargs = {"figsize": (PAGE_WIDTH, 10), "dpi": 130, "layout": "none"}
-        if use_pyplot.get():
+        if _use_pyplot.get():
             figure = plt.figure(FigureClass=PrintFigure, **options)
         else:
             figure = FigureCanvasAgg(PrintFigure(**options)).figure
@@ -305,3 +309,23 @@ class _Stack:
         for label in legend.get_texts():
             label.set(**LITERAL_TEXT)
         self.y -= _GAP + legend.get_window_extent().height / self.parent.figure.dpi
+
+
+def render_svg(draw: Callable[[], PlotResult]) -> str:
+    """Return the figure of ``draw`` as SVG with text elements, which the viewer's fonts render."""
+    buffer = io.StringIO()
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", MISSING_GLYPH_WARNING)
+        _save_figure(draw, buffer, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+    return buffer.getvalue()
+
+
+def save_png(draw: Callable[[], PlotResult], path: str | PathLike[str]) -> None:
+    _save_figure(draw, path, format="png", dpi=300)
+
+
+def _save_figure(
+    draw: Callable[[], PlotResult], target: str | PathLike[str] | IO[str], **options: Any
+) -> None:
+    with _use_pyplot.set(False), plt.style.context(["default", _RC_PARAMS]):
+        get_figure(draw()).savefig(target, **options)
