@@ -43,7 +43,6 @@ class Analysis(NamedTuple):
     subset_genes: bool = False
     """Whether ``.X`` keeps only the selected genes, and ``.raw`` all of them."""
     regresses_depth: bool = False
-    regresses_totals: bool = False
     scale: dict[str, Any] | None = None
     n_comps: int = 50
     batch: str | None = None
@@ -55,7 +54,6 @@ class Analysis(NamedTuple):
         adata = counts.copy()
         adata.layers["counts"] = adata.X.copy()
         adata.obs["total_counts"] = np.asarray(adata.X.sum(axis=1)).ravel()
-        adata.obs["total_counts"] = np.asarray(adata.X.sum(axis=1)).ravel()
         sc.pp.normalize_total(adata, target_sum=self.target_sum)
         sc.pp.log1p(adata, base=self.log_base)
         if self.genes is not None:
@@ -65,8 +63,6 @@ class Analysis(NamedTuple):
             adata.raw = adata
             adata = adata[:, adata.var["highly_variable"]].copy()
         if self.regresses_depth:
-            sc.pp.regress_out(adata, [A.obs["total_counts"]])
-        if self.regresses_totals:
             sc.pp.regress_out(adata, [A.obs["total_counts"]])
         if self.scale is not None:
             sc.pp.scale(adata, **self.scale)
