@@ -76,6 +76,13 @@ def test_results_do_not_depend_on_n_jobs_or_copy(adata, tool):
     assert to_plain_values(serial) == to_plain_values(threaded) == to_plain_values(adata)
 
 
+def test_progress_is_shown_before_the_pipeline_is_checked(adata, capsys, monkeypatch):
+    monkeypatch.setattr("scstab.tl._perturb.resolve_published_reference", None)
+    with pytest.raises(TypeError):
+        scstab.tl.stability(adata)
+    assert "checking the pipeline" in capsys.readouterr().err
+
+
 def test_results_do_not_depend_on_call_order(adata, scored):
     for tool in ("n_neighbors", "subsample", "representation", "resolution"):
         getattr(scstab.tl, tool)(adata, **NO_PROGRESS)

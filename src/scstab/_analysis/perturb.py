@@ -38,7 +38,7 @@ class RunSettings(NamedTuple):
     engine: EngineChoice
     random_state: int
     snc: bool
-    progress: bool
+    progress: ProgressBar
     subclusterers: Sequence[Subclusterer] = ()
     """One for each step of the reference after the first."""
 
@@ -88,13 +88,13 @@ def run_perturbations(
         len(runs) + _count_additional_check_runs(path) for path, runs in controls.items()
     )
     run_count += len(settings.subclusterers) * (len(engines) + sum(map(len, controls.values())))
-    with ProgressBar(stored.key, run_count, settings.progress) as progress:
-        partitions, outcomes = _execute_all(engines, controls, reference, dataset, reruns, progress)
-        root_partitions = partitions
-        for subclusterer in settings.subclusterers:
-            partitions = subcluster_runs(
-                partitions, stored.reference.pipeline, subclusterer, progress
-            )
+    progress = settings.progress
+    progress.set_postfix_str("", refresh=False)
+    progress.reset(run_count)
+    partitions, outcomes = _execute_all(engines, controls, reference, dataset, reruns, progress)
+    root_partitions = partitions
+    for subclusterer in settings.subclusterers:
+        partitions = subcluster_runs(partitions, stored.reference.pipeline, subclusterer, progress)
 
     outputs: dict[str, RunOutput] = {}
     control_names: dict[ExecutionPath | None, str] = {None: ""}

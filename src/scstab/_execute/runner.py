@@ -30,7 +30,7 @@ class ProgressBar(tqdm):
 
     monitor_interval = 0
 
-    def __init__(self, name: str, total: int, shown: bool, unit: str = "run") -> None:
+    def __init__(self, name: str, total: int | None, shown: bool, unit: str = "run") -> None:
         super().__init__(desc=name, total=total, unit=unit, disable=not shown)
 
 

@@ -1,6 +1,7 @@
 """The steps of every perturbation tool: read the object, plan, run, and write once."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from dataclasses import replace
 
 from anndata import AnnData
@@ -11,10 +12,14 @@ from .._core.errors import UnsupportedError
 from .._core.messages import emit_warning, join_words, logger
 from .._core.names import slugify
 from .._core.states import Coordinates
+from .._execute.engines import EngineChoice
+from .._execute.runner import ProgressBar
+from .._execute.subclusters import Subclusterer
 from .._input.clustering import read_clustering_inputs
 from .._io.commit import check_writable_adata
 from .._io.results import read_previous_result
 from .._io.saving import check_result_slots_free, save_result
+from .._reference.recover import ResolvedRecipe
 from .._runs.runs import Plan
 from ._boundaries import add_boundaries
 from ._options import Options, resolve_key
@@ -46,28 +51,58 @@ def run_tool(
     check_writable_adata(adata, options.copy)
     inputs = read_clustering_inputs(adata, options.n_jobs)
     reference_name = resolve_reference_name(adata, reference_name, inputs)
-    if isinstance(options.pipeline, str):
-        copy, options = options.copy, replace(options, pipeline=None, copy=False)
-        with use_standard_pipeline(adata, reference_name, None, options.n_jobs, copy=copy) as adata:
-            run_tool(
-                adata,
-                reference_name,
-                planner,
-                options,
-                snc=snc,
-                counts=counts,
-                prefix=prefix,
-                test_boundaries=test_boundaries,
-            )
-        return adata if copy else None
     key = resolve_key(adata, reference_name, options.key_added)
-    previous = read_previous_result(adata, key)
-    engine = select_engine_function(options.pipeline, options.engine)
-    if options.pipeline is None:
-        resolved = resolve_published_reference(adata, reference_name, engine, inputs)
-    else:
-        resolved = resolve_stated_pipeline(adata, reference_name, options.pipeline, engine, inputs)
-    reference, dataset, reruns = resolved
+    pipeline, target = options.pipeline, adata
+    with ExitStack() as stack:
+        progress = stack.enter_context(ProgressBar(key, None, options.progress))
+        progress.set_postfix_str("checking the pipeline")
+        if isinstance(pipeline, str):
+            target = stack.enter_context(
+                use_standard_pipeline(
+                    adata, reference_name, None, options.n_jobs, copy=options.copy
+                )
+            )
+            pipeline, inputs = None, read_clustering_inputs(target, options.n_jobs)
+        previous = read_previous_result(target, key)
+        engine = select_engine_function(pipeline, options.engine)
+        if pipeline is None:
+            resolved = resolve_published_reference(target, reference_name, engine, inputs)
+        else:
+            resolved = resolve_stated_pipeline(target, reference_name, pipeline, engine, inputs)
+        context, subclusterers = _prepare_context(target, resolved, engine, options, counts)
+
+        plans = [_rename_plan(plan, options.name, prefix) for plan in planner(context)]
+        names = [plan.name for plan in plans if plan.runs]
+        is_rerun = any(plan.coordinates == Coordinates.RERUN for plan in plans)
+        stored = select_reusable_runs(
+            previous, key, context.describe_reference(), names, reruns_preprocessing=is_rerun
+        )
+        plans = assign_unique_run_names(plans, stored)
+        run_names = (run.name for plan in plans for run in plan.runs)
+        check_result_slots_free(target, key, names, run_names, options.store)
+        _report_skipped_plans(plans)
+
+        settings = RunSettings(context.engine, options.random_state, snc, progress, subclusterers)
+        result = run_perturbations(stored, plans, context.dataset, resolved.reruns, settings)
+        if test_boundaries:
+            result = add_boundaries(target, result, options.random_state, options.n_jobs)
+        reference = context.reference
+        checked = (
+            reference if reference.is_stated or reference.recipe.algorithm != "custom" else None
+        )
+        copy = options.copy and target is adata
+        copied = save_result(target, result, names, options.store, checked, copy=copy)
+    return (copied if copy else target) if options.copy else None
+
+
+def _prepare_context(
+    adata: AnnData,
+    resolved: ResolvedRecipe,
+    engine: EngineChoice,
+    options: Options,
+    counts: AnnData | None,
+) -> tuple[PlanningContext, list[Subclusterer]]:
+    reference, dataset, _ = resolved
     if len(reference.steps) > 1:
         if callable(engine) or engine == "scanpy":
             raise UnsupportedError(
@@ -80,26 +115,7 @@ def run_tool(
     if counts is not None:
         dataset = replace(dataset, read_adata=lambda _: counts)
     reference, subclusterers = prepare_subclusterers(adata, reference, dataset)
-
-    context = PlanningContext(adata, reference, dataset, engine, options.random_state)
-    plans = [_rename_plan(plan, options.name, prefix) for plan in planner(context)]
-    names = [plan.name for plan in plans if plan.runs]
-    is_rerun = any(plan.coordinates == Coordinates.RERUN for plan in plans)
-    stored = select_reusable_runs(
-        previous, key, context.describe_reference(), names, reruns_preprocessing=is_rerun
-    )
-    plans = assign_unique_run_names(plans, stored)
-    run_names = (run.name for plan in plans for run in plan.runs)
-    check_result_slots_free(adata, key, names, run_names, options.store)
-    _report_skipped_plans(plans)
-
-    settings = RunSettings(engine, options.random_state, snc, options.progress, subclusterers)
-    result = run_perturbations(stored, plans, dataset, reruns, settings)
-    is_checked = reference.is_stated or reference.recipe.algorithm != "custom"
-    checked = context.reference if is_checked else None
-    if test_boundaries:
-        result = add_boundaries(adata, result, options.random_state, options.n_jobs)
-    return save_result(adata, result, names, options.store, checked, copy=options.copy)
+    return PlanningContext(adata, reference, dataset, engine, options.random_state), subclusterers
 
 
 def _rename_plan(plan: Plan, name: str | None, prefix: bool) -> Plan:
