@@ -29,7 +29,7 @@ from support import (
 
 import scstab
 
-DEFAULT_PERTURBATIONS = {"resolution", "representation", "subsample", "n_neighbors", "seed"}
+DEFAULT_PERTURBATIONS = {"resolution", "representation", "subsample", "n_neighbors"}
 FLAVORS = [{"flavor": "igraph", "n_iterations": 2}, {"flavor": "leidenalg", "n_iterations": -1}]
 
 
@@ -41,6 +41,7 @@ FLAVORS = [{"flavor": "igraph", "n_iterations": 2}, {"flavor": "leidenalg", "n_i
 def test_default_call_replays_scanpy_on_real_data(name, flavor):
     adata = add_leiden(load_clustered_dataset(name), **flavor)
     scstab.tl.stability(adata, engine="exact", **NO_PROGRESS)
+    scstab.tl.seed(adata, engine="exact", **NO_PROGRESS)
     assert get_params(adata)["reproduced"] == "exactly"
     runs = scstab.get.runs(adata)
     np.testing.assert_allclose(adata.obsm[KEY].mean(), runs["rand"], atol=1e-5)
@@ -176,7 +177,7 @@ def test_published_clusters_run_after_suggested_call():
         scstab.tl.set_reference(adata, "harmClus", use_rep="X_pca_harmony")
     scstab.tl.stability(adata, "harmClus", **NO_PROGRESS)
     summary = scstab.get.summary(adata)
-    assert set(summary.index) == DEFAULT_PERTURBATIONS | {"integration_seed"}
+    assert set(summary.index) == DEFAULT_PERTURBATIONS
     assert (summary["control_ari_median"] > 0.6).all()
     assert not adata.obsp
 
@@ -223,7 +224,7 @@ def assert_legacy_louvain_recipe(adata):
         10,
         False,
     ]
-    assert len(scstab.get.summary(adata)) == 5
+    assert len(scstab.get.summary(adata)) == 4
 
 
 @pytest.mark.parametrize(
@@ -243,7 +244,7 @@ def test_seurat_exports_are_scored(name, reference, other):
         scstab.tl.stability(adata, reference, **NO_PROGRESS)
     summary = scstab.get.summary(adata)
     assert set(summary.index) == DEFAULT_PERTURBATIONS | {"custom"}
-    assert summary.loc["seed", "ari_median"] > 0.6
+    assert summary.loc["resolution", "control_ari_median"] > 0.6
     assert scstab.get.recipe(adata).loc["use_weights", "value"] is True
 
 

@@ -80,7 +80,7 @@ def test_unidentified_graph_is_not_rebuilt(kind):
     ) as caught:
         scstab.tl.stability(adata, **NO_PROGRESS)
     assert len(caught) == 1
-    assert list(scstab.get.summary(adata).index) == ["resolution", "subsample_graph", "seed"]
+    assert list(scstab.get.summary(adata).index) == ["resolution", "subsample_graph"]
     assert set(get_params(adata)["skipped"]) == {"representation", "subsample", "n_neighbors"}
 
 
