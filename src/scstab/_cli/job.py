@@ -89,15 +89,7 @@ def _run_tools(adata: AnnData, reference: str, key: str, options: Namespace) -> 
         tl.set_reference(
             adata, reference, pipeline=options.pipeline, **recipe_options, **common_options
         )
-    tl.stability(
-        adata,
-        reference,
-        key_added=key,
-        progress=_shows_progress(options),
-        **select_options(options, _RUN_FLAGS),
-        **common_options,
-    )
-    if options.vary:
+    if options.vary:  # first, so that an unknown stage fails before any run
         tl.vary(
             adata,
             parse_changes(options.vary),
@@ -107,6 +99,14 @@ def _run_tools(adata: AnnData, reference: str, key: str, options: Namespace) -> 
             **select_options(options, ["name", "store", "random_state"]),
             **common_options,
         )
+    tl.stability(
+        adata,
+        reference,
+        key_added=key,
+        progress=_shows_progress(options),
+        **select_options(options, _RUN_FLAGS),
+        **common_options,
+    )
     if options.markers:
         tl.markers(adata, key, **select_options(options, [*MARKER_FLAGS, "annotation", "n_jobs"]))
     if options.differential_expression:
