@@ -125,7 +125,9 @@ def test_runs_without_whole_batches_are_integrated(integrated):
     assert_same_distances(run_pipeline(integrated, pipeline, cell_mask).coordinates, expected)
     run_tool("leave_out", integrated)
     # Without donor C, scanpy's own Harmony gives 0.70 to 0.89, depending on its seed.
-    assert scstab.get.runs(integrated)["ari"].filter(like="leave_out").median() > 0.8
+    scores = scstab.get.runs(integrated)["ari"]
+    assert scores.drop("leave_out_donor_C").min() > 0.8
+    assert scores["leave_out_donor_C"] > 0.7
 
 
 def test_thinning_and_gene_counts_rerun_harmony(integrated):
