@@ -23,7 +23,7 @@ from clustered import (
     preprocess_counts,
 )
 from common import add_leiden, describe_machine, time_call
-from labelled import read_dataset
+from labelled import LABEL_COLUMNS, read_dataset
 from scipy import sparse
 from scipy.stats import false_discovery_control, ttest_ind_from_stats
 
@@ -35,7 +35,8 @@ from scstab._kernels.principal_components import compute_pca
 from scstab._summary.opening import open_result
 from scstab.tl._boundaries import add_boundaries
 
-NULL_SEED, MIN_CELLS, PLANTED_COUNT, DONOR_COUNT = 100, 30, 150, 8
+NULL_SEED, MIN_CELLS = 100, 30
+PLANTED_COUNT, DOUBLET_COUNT, DONOR_COUNT = 150, 30, 8
 DEVELOPMENT, HELD_OUT = ("zheng_mix8", "mixology_5cl"), ("zheng_sorted", "rnamix")
 """Their labels are independent of the expression: sorted, genotyped or pipetted."""
 
@@ -121,12 +122,13 @@ def plant_artefacts(counts: AnnData) -> AnnData:
     types = counts.obs["celltype"].astype(str).str.lower()
 
     def draw_cells(pattern: str) -> np.ndarray:
-        cells = generator.choice(np.flatnonzero(types.str.contains(pattern)), PLANTED_COUNT)
+        cells = generator.choice(np.flatnonzero(types.str.contains(pattern, na=False)), PLANTED_COUNT)
         return counts.X[cells].toarray().astype(int)
 
-    effects = np.minimum(generator.lognormal(0, 0.7, counts.n_vars), 2) / 2
+    effects = np.minimum(generator.lognormal(0, 1, counts.n_vars), 2) / 2
     planted = {
-        "doublets": draw_cells(r"cd19|\bb\b|b.?cell") + draw_cells("cd56|nk"),
+        # Scrublet takes a kind of doublet for a cell type if it is far more frequent than by chance.
+        "doublets": (draw_cells("cd14") + draw_cells("naive|memory"))[:DOUBLET_COUNT],
         "low depth": generator.binomial(draw_cells("memory"), 0.15),
         "one donor": generator.binomial(draw_cells("naive") + draw_cells("naive"), effects),
     }
@@ -137,29 +139,41 @@ def plant_artefacts(counts: AnnData) -> AnnData:
     return concat({"": counts, **parts}, label="planted", index_unique="-", merge="same")
 
 
-def screen_counts(adata: AnnData) -> pd.DataFrame:
-    """Add scanpy's QC columns and random donors, cluster, and return the table of clusters."""
+def screen_counts(adata: AnnData, *, scaled: bool) -> pd.DataFrame:
+    """Add scanpy's QC columns and random donors, cluster, and return the table of labels.
+
+    Each kind of planted cell is a label of its own, since Leiden does not always isolate it.
+    """
     planted = adata.obs.get("planted", pd.Series("", adata.obs_names)).astype(str)
     donors = np.random.default_rng(1).integers(DONOR_COUNT, size=adata.n_obs)
     adata.obs["donor"] = pd.Categorical(np.where(planted == "one donor", 0, donors))
     symbols = adata.var.get("symbol", adata.var_names.to_series())
     adata.var["mt"] = symbols.str.startswith("MT-").to_numpy(bool)
-    sc.pp.calculate_qc_metrics(adata, qc_vars=["mt"], percent_top=None, inplace=True)
+    sc.pp.calculate_qc_metrics(adata, qc_vars=["mt"], percent_top=None, out=False)
     sc.pp.scrublet(adata, threshold=0.25, use_approx_neighbors=False, verbose=False)
-    add_leiden(preprocess_counts(adata, scaled=True))
+    add_leiden(preprocess_counts(adata, scaled=scaled))
     scstab.tl.seed(adata, n_runs=1, engine="fast", progress=False)
-    table = scstab.get.clusters(adata, by="cluster")[["size", "artefact"]]
-    return table.assign(planted=pd.crosstab(adata.obs["leiden"], planted).idxmax(axis=1))
+    adata.obs["label"] = planted.where(planted != "", adata.obs["leiden"].astype(str))
+    return scstab.get.clusters(adata, by="cluster", annotation="label")
 
 
 def measure_artefacts() -> None:
-    """Print the flagged clusters of the sorted populations, without and with planted artefacts."""
+    """Print the flagged labels of the sorted populations, and of data with planted artefacts."""
     for name in ("zheng_mix8", "zheng_sorted"):
-        clean = screen_counts(read_dataset(name))
-        flagged = clean["artefact"][clean["artefact"] != ""]
-        print(f"{name}: {len(flagged)} of {len(clean)} clusters flagged, {flagged.to_dict()}")
-        table = screen_counts(plant_artefacts(read_dataset(name)))
-        print(table[(table["planted"] != "") | (table["artefact"] != "")].to_string(), flush=True)
+        print_flags(name, screen_counts(read_dataset(name), scaled=True))
+    for name in ("zheng_sorted", "pbmc3k"):
+        measure_planted(name)
+
+
+def measure_planted(name: str) -> None:
+    counts = read_dataset(name)
+    counts.obs["celltype"] = counts.obs[LABEL_COLUMNS[name]]
+    print_flags(f"{name}, planted", screen_counts(plant_artefacts(counts), scaled=False))
+
+
+def print_flags(title: str, table: pd.DataFrame) -> None:
+    flagged = table["artefact"][table["artefact"] != ""]
+    print(f"{title}: {len(flagged)} of {len(table)} flagged, {flagged.to_dict()}", flush=True)
 
 
 def resample_cells(cell_count: int) -> AnnData:
