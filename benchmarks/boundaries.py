@@ -122,7 +122,9 @@ def plant_artefacts(counts: AnnData) -> AnnData:
     types = counts.obs["celltype"].astype(str).str.lower()
 
     def draw_cells(pattern: str) -> np.ndarray:
-        cells = generator.choice(np.flatnonzero(types.str.contains(pattern, na=False)), PLANTED_COUNT)
+        cells = generator.choice(
+            np.flatnonzero(types.str.contains(pattern, na=False)), PLANTED_COUNT
+        )
         return counts.X[cells].toarray().astype(int)
 
     effects = np.minimum(generator.lognormal(0, 1, counts.n_vars), 2) / 2
