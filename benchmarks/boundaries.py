@@ -129,7 +129,7 @@ def plant_artefacts(counts: AnnData) -> AnnData:
 
     effects = np.minimum(generator.lognormal(0, 1, counts.n_vars), 2) / 2
     planted = {
-        # Scrublet takes a kind of doublet for a cell type if it is far more frequent than by chance.
+        # Scrublet takes a kind of doublet for a cell type if it is far more frequent than chance.
         "doublets": (draw_cells("cd14") + draw_cells("naive|memory"))[:DOUBLET_COUNT],
         "low depth": generator.binomial(draw_cells("memory"), 0.15),
         "one donor": generator.binomial(draw_cells("naive") + draw_cells("naive"), effects),

@@ -255,6 +255,12 @@ def test_screen_names_each_cause_with_its_shares(screened):
     assert all(column in finding for column in expected.values())
 
 
+def test_column_that_flags_every_cluster_is_stated_once(screened):
+    findings = get.findings(screened, sample="label")
+    assert "Check label in clusters " in findings[1]
+    assert findings[1].count("label") == 1
+
+
 def test_stated_qc_columns_give_a_median_a_share_or_a_category(screened):
     obs = screened.obs
     obs["depth"] = obs["nCount_RNA"]

@@ -221,11 +221,16 @@ class Case:
         return list(ordered.index[ordered["action"] == action])
 
     def expect_checks(self, text):
-        names = self.list_by_action("check")
-        described = [name for name in names if self.clusters["artefact"][name]][:2]
-        others = [[name] for name in names if name not in described]
-        tokens = flatten([name, *self.list_artefact_tokens(name, text)] for name in described)
-        return tokens + truncate_list(others, 3)
+        names_by_column, tokens, others = {}, [], []
+        for name in self.list_by_action("check"):
+            column = self.clusters["advice"][name].rpartition("check ")[2]
+            names_by_column.setdefault(column, []).append([name])
+        for names in names_by_column.values():
+            if len(names) == 1 and self.clusters["artefact"][name := names[0][0]]:
+                tokens += [name, *self.list_artefact_tokens(name, text)]
+            else:
+                others += truncate_list(names, 3)
+        return tokens + others
 
     def find_offered_partner(self, name):
         partner = re.search(r"with (K[a-z]{2}) unless", self.clusters["advice"][name])[1]

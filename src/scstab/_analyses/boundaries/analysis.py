@@ -178,19 +178,23 @@ class BoundaryAnalysis(ClusterEvidence, Analysis):
         return f"Split test of {pairs}: {join_words(parts)}."
 
     def _format_checks(self, names: list[str], format_name: NameFormatter) -> str:
-        noun, sentences = self.context.noun, []
-        flagged = [name for name in names if name in self.artefacts][:_MAX_DESCRIBED_ARTEFACTS]
-        for name in flagged:
-            sentences.append(
-                f"Check {noun} {format_name(name)}: {self.artefacts[name].description}."
-            )
-        if others := [name for name in names if name not in flagged]:
-            items = (
-                f"{format_name(name)} ({truncate_text(self.advice[name].subject)})"
-                for name in others
-            )
-            listed = format_list(items, noun, max_count=_MAX_LIST_LENGTH)
-            sentences.append(f"{'Also check' if flagged else 'Check'} {listed}.")
+        """State each column once, so that a treatment that divides every type stays one clause."""
+        noun, clauses = self.context.noun, []
+        sentences: list[str] = []
+        names_by_column: dict[str, list[str]] = {}
+        for name in names:
+            names_by_column.setdefault(self.advice[name].subject, []).append(name)
+        for column, (name, *others) in names_by_column.items():
+            if not others and name in self.artefacts and len(sentences) < _MAX_DESCRIBED_ARTEFACTS:
+                description = self.artefacts[name].description
+                sentences.append(f"Check {noun} {format_name(name)}: {description}.")
+            else:
+                texts = map(format_name, [name, *others])
+                listed = format_list(texts, noun, max_count=_MAX_LIST_LENGTH)
+                clauses.append(f"{truncate_text(column)} in {listed}")
+        if clauses:
+            omitted = "; and other columns" if len(clauses) > _MAX_LIST_LENGTH else ""
+            sentences.append(f"Check {'; '.join(clauses[:_MAX_LIST_LENGTH])}{omitted}.")
         return " ".join(sentences)
 
     def format_methods(self) -> str:
