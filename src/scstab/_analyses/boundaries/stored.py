@@ -42,7 +42,7 @@ class SplitSettings(NamedTuple):
         return cls(
             read_key("sample", adata.obs.columns),
             [name for name in map(str, params.get("qc", ())) if name in adata.obs.columns],
-            read_key("layer", adata.layers),
+            read_key("layer", list(adata.layers)),
             read_key("gene_symbols", adata.var.columns),
             read_setting(params, "random_state"),
         )
@@ -66,7 +66,8 @@ def build_entry(
 
 def find_entry(adata: AnnData, result: Result) -> Entry | None:
     """Return the current tests of the result's labels. Those of ``tl.boundaries`` come first."""
-    entries = [read_entry(adata, key) for key in list_result_keys(adata, ResultType.BOUNDARIES)]
+    keys = list_result_keys(adata, ResultType.BOUNDARIES)
+    entries: list[Entry] = [read_entry(adata, key) for key in keys]
     candidates = [(entry, entry["params"]["fingerprints"]) for entry in entries]
     own = result.analyses.get(ResultType.BOUNDARIES)
     if own is not None and read_setting(own, "recipe") == digest_recipe(result):
