@@ -42,7 +42,7 @@ class SplitSettings(NamedTuple):
         return cls(
             read_key("sample", adata.obs.columns),
             [name for name in map(str, params.get("qc", ())) if name in adata.obs.columns],
-            read_key("layer", list(adata.layers)),
+            read_key("layer", list(filter(None, adata.layers))),
             read_key("gene_symbols", adata.var.columns),
             read_setting(params, "random_state"),
         )
