@@ -130,12 +130,6 @@ def prepare_cluster(adata, request):
     return {"adata": adata, "scheduler_address": cluster.scheduler_address}
 
 
-def prepare_export_without_graphs(*_):
-    adata = read_dataset("foreign/scconvert_pbmc_demo")
-    adata.obsp, adata.uns = {}, {}
-    return {"adata": adata}
-
-
 REQUIREMENTS = {
     "a Harmony correction": prepare_harmony,
     "a clustering after Harmony": prepare_harmony_clustering,
@@ -143,10 +137,6 @@ REQUIREMENTS = {
     "the subclustered object": prepare_second_object,
     "a cluster": prepare_cluster,
     "a Seurat export": lambda *_: {"adata": read_dataset("foreign/scconvert_pbmc_demo")},
-    "several Seurat resolutions": lambda *_: {
-        "adata": read_dataset("foreign/seuratdisk_pbmc_small")
-    },
-    "an export without graphs": prepare_export_without_graphs,
 }
 EXAMPLES_WITH_REQUIREMENTS = [
     pytest.param(requirement, source, id=requirement)
@@ -164,7 +154,7 @@ def test_examples_with_requirements_store_a_result(requirement, source, counts, 
     namespace = REQUIREMENTS[requirement](counts, request) | {"scstab": scstab}
     keys_before = set(namespace["adata"].uns)
     with warnings.catch_warnings():
-        if "Seurat" in requirement or "export" in requirement:
+        if "Seurat" in requirement:
             # An export may be a sample of the clustered cells, which is reported as expected.
             warnings.filterwarnings("ignore", ".*(not reproduce|reproduced approximately)")
         exec(source, namespace)
