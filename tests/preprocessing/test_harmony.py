@@ -33,6 +33,7 @@ from support import (
 
 import scstab
 from scstab._cli import main
+from scstab._inference.harmony import infer_harmony
 from scstab.stages import Cells, Harmony
 
 STEPS = {"genes": {"n_top_genes": 200}}
@@ -83,6 +84,18 @@ def test_unreproducible_correction_is_held_fixed(integrated, cause):
         coordinates = integrated.obsm["X_pca"]
         integrated.obsm["pca_harmony"] = coordinates + 0.5 * np.roll(coordinates, 1, axis=1)
     assert not infer_stages(integrated, "pca_harmony").pipeline
+
+
+def test_centred_batches_are_not_called_harmony():
+    """In one population with large batch effects, Harmony's correction is nearly that centring."""
+    generator = np.random.default_rng(0)
+    obs = pd.DataFrame({"donor": pd.Categorical(generator.integers(3, size=600))})
+    coordinates = generator.normal(size=(600, 10)) + generator.normal(0, 0.4, (3, 10))[obs["donor"]]
+    coordinates -= coordinates.mean(axis=0)
+    means = pd.DataFrame(coordinates).groupby(obs["donor"]).transform("mean").to_numpy()
+    assert infer_harmony(coordinates, coordinates - means, obs, n_jobs=1) is None
+    corrected = Harmony("donor").apply(Cells(np.arange(600), obs, coordinates.astype("f4")))
+    assert infer_harmony(coordinates, corrected.coordinates, obs, n_jobs=1).batch == ("donor",)
 
 
 def test_integration_seed_has_stored_coordinates_as_control(integrated):

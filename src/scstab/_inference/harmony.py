@@ -30,7 +30,7 @@ _COLUMN_PENALTY = 0.001
 """Each column adds this to the misfit, so that one without an effect is left out."""
 _MISFIT_TOLERANCE = 0.02
 """Stated columns this near the lowest misfit are not contradicted."""
-_MAX_GROUP_SIZE, _MAX_DIRECTION_RATIO = 500, 1.1
+_MAX_GROUP_SIZE, _MAX_DIRECTION_RATIO, _ROUNDING_ERROR = 500, 1.1, 1e-4
 _IMPLEMENTATIONS: dict[bool, list[dict[str, Any]]] = {
     False: [{}, {"flavor": "harmonypy2"}],
     True: [
@@ -43,7 +43,7 @@ _IMPLEMENTATIONS: dict[bool, list[dict[str, Any]]] = {
 _THETAS = (0, 0.5, 1, 2, 4, 6, 10)
 _RIDGE_LAMBDAS = (1, 3, 10, 30)
 _MAX_ROUND_COUNT = 30
-_TRIAL_SEEDS = (900, 901)
+_TRIAL_SEEDS, _CONFIRMATION_SEEDS = (900, 901), range(900, 906)
 """They avoid the small seeds that users choose."""
 _CHANGE_FACTOR = 1.1
 """A search gains by chance, so each setting off its default must lower the score by this factor."""
@@ -60,12 +60,12 @@ _MAX_ERROR = 0.9
 class _Trial(NamedTuple):
     stage: Harmony
     error: float
-    """The mean distance of two runs from the stored coordinates."""
+    """The mean distance of the runs from the stored coordinates."""
     seed_error: float
-    """The distance between those runs."""
+    """The mean distance between those runs."""
     penalty: float
     is_match: bool
-    """Whether the stored coordinates could be a third run."""
+    """Whether the stored coordinates could be another such run."""
 
     @property
     def score(self) -> float:
@@ -146,18 +146,22 @@ class _StoredCorrection:
 
     def find_stage(self) -> _Trial | None:
         batch = [name for name in self.obs if name in self._best_columns]
-        if self._get_misfit(batch) > _MAX_ERROR or not self._depends_on_direction(batch):
+        if self._get_misfit(batch) > _MAX_ERROR or not self._varies_with_direction(batch):
             return None
         trial = self.fit_settings(batch)
+        limit = math.hypot(_STATED_SEED_ERROR_FACTOR * trial.seed_error, self._margin)
+        if not trial.is_match and trial.error <= limit:  # one pair gives a noisy seed error
+            trial = self.run_trial(trial.stage, _CONFIRMATION_SEEDS)
         return trial if trial.is_match else None
 
-    def _depends_on_direction(self, batch: list[str]) -> bool:
+    def _varies_with_direction(self, batch: list[str]) -> bool:
         """Return whether neighbours by angle share a correction as well as those by distance do.
 
         Harmony sees only a cell's direction. Where seeds differ much, a trial alone would not tell
-        it from a correction that is smoothed over distances.
+        it from a correction that is smoothed over distances. Its clusters are soft, so most
+        neighbours have an equal correction only after a centring of batches or of hard clusters.
         """
-        errors = np.zeros(2)
+        differences: tuple[list[np.ndarray], ...] = ([], [])
         for rows in self.obs.groupby(batch).indices.values():
             rows = rows[:: math.ceil(len(rows) / _MAX_GROUP_SIZE)]
             coordinates = self.corrected[rows]
@@ -165,8 +169,11 @@ class _StoredCorrection:
             for index, points in enumerate((normalize_rows(coordinates), coordinates)):
                 distances = np.vecdot(points, points) - 2 * points @ points.T
                 np.fill_diagonal(distances, np.inf)
-                errors[index] += np.square(shifts - shifts[distances.argmin(axis=1)]).sum()
-        return bool(errors[0] <= _MAX_DIRECTION_RATIO**2 * errors[1])
+                nearest = shifts[distances.argmin(axis=1)]
+                differences[index].append(np.square(shifts - nearest).sum(axis=1))
+        by_angle, by_distance = map(np.concatenate, differences)
+        is_constant = np.median(by_angle) <= (_ROUNDING_ERROR * self.norm) ** 2 / len(self.obs)
+        return not is_constant and by_angle.sum() <= _MAX_DIRECTION_RATIO**2 * by_distance.sum()
 
     def check_trial(self, stated: _Trial) -> None:
         """Raise if other columns fit better or nothing is explained. Warn of other settings."""
@@ -304,20 +311,20 @@ class _StoredCorrection:
         best = converged if converged.is_final else _select_best([converged, *trials])
         return self._trials.setdefault(stage, best)
 
-    def run_trial(self, stage: Harmony) -> _Trial:
+    def run_trial(self, stage: Harmony, seeds: Iterable[int] = _TRIAL_SEEDS) -> _Trial:
         def run_stage(seed: int) -> Any:
             return stage.reseed(seed).apply(self._cells).coordinates
 
-        return self._compare(stage, map_in_threads(run_stage, _TRIAL_SEEDS, self.n_jobs))
+        return self._compare(stage, map_in_threads(run_stage, seeds, self.n_jobs))
 
     def _compare(self, stage: Harmony, runs: Iterable[np.ndarray]) -> _Trial:
         def measure(*pairs: tuple[np.ndarray, np.ndarray]) -> float:
             return float(np.mean([np.linalg.norm(a - b) for a, b in pairs])) / self.norm
 
-        first, second = runs
-        error = measure((first, self.corrected), (second, self.corrected))
-        size = measure((first, self.uncorrected), (second, self.uncorrected))
-        seed_error = measure((first, second))
+        runs = list(runs)
+        error = measure(*((run, self.corrected) for run in runs))
+        size = measure(*((run, self.uncorrected) for run in runs))
+        seed_error = measure(*combinations(runs, 2))
         changes = (stage.theta != 2, stage.ridge_lambda not in (None, 1), bool(stage.tol_harmony))
         penalty = _CHANGE_FACTOR ** sum(changes)
         factor = _STATED_SEED_ERROR_FACTOR if self.is_stated else _SEED_ERROR_FACTOR
