@@ -26,13 +26,13 @@ from support import (
 )
 
 import scstab
+from scstab._analyses.boundaries import clusters
 from scstab._cli import job, main, outputs
 from scstab._cli.advice import format_command_line
 from scstab._cli.h5ad import open_adata, write_adata
 from scstab._cli.parser import parse_changes, parse_options
 from scstab._core.errors import ToolCall
 from scstab._core.files import stage_files
-from scstab._summary import result
 
 requires_posix = pytest.mark.skipif(
     os.name != "posix", reason="needs POSIX signals, limits or shell"
@@ -491,8 +491,8 @@ def test_user_file_is_never_replaced(save_input, tmp_path, monkeypatch, capsys, 
 
 def test_command_computes_boundaries_and_merges_once(save_input, tmp_path):
     with (
-        patch.object(result, "find_boundaries", wraps=result.find_boundaries) as find_boundaries,
-        patch.object(result, "merge_by_runs", wraps=result.merge_by_runs) as merge_by_runs,
+        patch.object(clusters, "read_geometry", wraps=clusters.read_geometry) as measure,
+        patch.object(clusters, "RunOverlaps", wraps=clusters.RunOverlaps) as count_overlaps,
     ):
         assert main([save_input(), "--out", str(tmp_path / "out"), *SEED_ONLY]) == 0
-    assert (find_boundaries.call_count, merge_by_runs.call_count) == (1, 1)
+    assert (measure.call_count, count_overlaps.call_count) == (1, 1)

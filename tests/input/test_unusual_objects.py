@@ -231,7 +231,7 @@ def test_array_dtype_order_and_writability_do_not_affect_result(adata, tool):
 
 
 @pytest.mark.parametrize("how", ["backed", "lazy h5ad", "lazy zarr"])
-def test_backed_object_loads_x_only_to_rerun_preprocessing(counts, tmp_path, monkeypatch, how):
+def test_backed_object_loads_x_only_where_expression_is_needed(counts, tmp_path, monkeypatch, how):
     counts.obs["truth"] = counts.obs["population"]
     path = tmp_path / ("cells.zarr" if "zarr" in how else "cells.h5ad")
     run_tool("seed", counts, name="earlier")
@@ -256,12 +256,12 @@ def test_backed_object_loads_x_only_to_rerun_preprocessing(counts, tmp_path, mon
     sweep = partial(scstab.tl.resolution_sweep, resolutions=[1], null=False, **NO_PROGRESS)
     for tool in [*refitting_tools, partial(sweep, embed="fixed"), *EVERY_TOOL[2:-1]]:
         tool(adata), tool(counts)
-    scstab.report(adata, tmp_path / "report.html")
     assert not matrix_reads
     assert read_scores(adata) == read_scores(counts)
     monkeypatch.undo()
     if how != "backed":
         adata.X = matrix
+    scstab.report(adata, tmp_path / "report.html")  # its split test reads a sample of the cells
     run_tool("subsample", adata), run_tool("subsample", counts)
     assert "control_refit" in set(get.runs(adata)["perturbation"])
     assert read_scores(adata) == read_scores(counts)

@@ -87,7 +87,7 @@ def test_stability_stores_every_step_with_its_source(tmp_path):
     assert rows["max_value"] == (4, "inferred")
     assert get_controls(adata)["subsample"] == "control_refit"
     assert "integration_seed" not in get_controls(adata)
-    assert "reran normalisation, gene selection, scaling and PCA" in describe(adata)
+    assert "reran normalisation, transformation, gene selection, scaling and PCA" in describe(adata)
     assert "100 variable genes" in scstab.get.methods(adata)
 
 

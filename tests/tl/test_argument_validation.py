@@ -64,7 +64,9 @@ def test_nan_in_representation_is_rejected(adata, tool):
 
 @pytest.fixture
 def forbid_runs(monkeypatch):
-    monkeypatch.setattr(runner, "create_preprocessing_tasks", lambda *_: pytest.fail("runs started"))
+    monkeypatch.setattr(
+        runner, "create_preprocessing_tasks", lambda *_: pytest.fail("runs started")
+    )
 
 
 @pytest.mark.usefixtures("forbid_runs")

@@ -65,7 +65,9 @@ def resolve_published_reference(
     if saved and saved.steps and not any(_is_restated(adata, step) for step in saved.steps):
         return load_saved_recipe(inputs, saved)
     if saved is None or saved.steps:
-        sources, is_stated = find_step_sources(adata, name, labels, inputs)
+        # A function's own labels may be as near another clustering as edited ones are.
+        is_exact = callable(engine)
+        sources, is_stated = find_step_sources(adata, name, labels, inputs, is_exact=is_exact)
         if sources:
             return resolve_steps(
                 adata, name, sources, engine, inputs, is_stated=is_stated, is_inferred=not is_stated
@@ -96,12 +98,12 @@ def _is_restated(adata: AnnData, step: Step) -> bool:
 
 
 def find_step_sources(
-    adata: AnnData, name: str, labels: Labels, inputs: ClusteringInputs
+    adata: AnnData, name: str, labels: Labels, inputs: ClusteringInputs, *, is_exact: bool = False
 ) -> tuple[list[StepSource], bool]:
     """Return the stated steps of ``name``, or else inferred ones, and whether they are stated."""
     if sources := _list_stated_sources(adata, name, labels):
         return sources, True
-    return [step.name for step in infer_steps(inputs, name, labels)], False
+    return [step.name for step in infer_steps(inputs, name, labels, is_exact=is_exact)], False
 
 
 def _list_stated_sources(adata: AnnData, name: str, labels: Labels) -> list[StepSource]:
