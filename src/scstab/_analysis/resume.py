@@ -102,10 +102,16 @@ def _is_same_preprocessing(stored: Pipeline, current: Pipeline) -> bool:
     """Format 3 stored no ``input``, and of the other stages only their rows of the recipe."""
     if "input" in stored:
         return stored == current
-    stored_rows, rows = stored.list_recipe_rows(), current.list_recipe_rows()
-    return list(stored) == list(current)[1:] and all(
-        name in rows and rows[name].value == row.value for name, row in stored_rows.items()
+    stored_values, values = (
+        {
+            # Two implementations of one algorithm, which the sentences describe alike.
+            name: "harmony2" if row.value == "harmonypy2" else row.value
+            for name, row in pipeline.list_recipe_rows().items()
+            if name != "select_genes.n_top_genes"  # format 3 had it as n_genes
+        }
+        for pipeline in (stored, current)
     )
+    return list(stored) == list(current)[1:] and stored_values == values
 
 
 def _find_incompatibility(previous: Result, reference: Reference) -> str:
