@@ -38,10 +38,8 @@ def read_examples(page):
 PAGES = [
     page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if read_examples(page)
 ]
-# tl.vary makes no replay, and the standard pipeline did not make the labels that it scores.
-INEXACT_RESULTS = {
-    "pipeline.md": {"leiden_stability": "approximately", "population_stability": "no"}
-}
+# The standard pipeline did not make the labels that it scores.
+INEXACT_RESULTS = {"pipeline.md": {"population_stability": "no"}}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

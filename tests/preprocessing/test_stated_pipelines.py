@@ -294,6 +294,7 @@ def test_varied_gene_list_omits_those_genes():
 def test_varied_clustering_equals_the_dedicated_tools(adata):
     changes = {"cluster.resolution": [0.4], "neighbors.n_neighbors": [30]}
     scstab.tl.vary(adata, changes, **NO_PROGRESS)
+    assert set(scstab.get.summary(adata)["reproduced"]) == {"exactly"}
     run_tool("resolution", adata, resolutions=[0.4], engine="fast")
     run_tool("n_neighbors", adata, n_neighbors=[30])
     for varied, dedicated in [

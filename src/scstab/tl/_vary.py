@@ -74,8 +74,6 @@ def vary(
     >>> scstab.get.summary(adata)["changed"].tolist()
     ['n_comps of PCA, from 10 to 3 and 5', 'scaling, from omitted to Scale(max_value=10.0)']
     """
-    # An exact replay knows only the parameters of sc.tl.leiden.
-    engine = "fast" if engine in ("auto", "exact") else engine
     options = Options(
         name, engine, key_added, store, random_state, n_jobs, progress, copy, pipeline
     )
@@ -83,6 +81,8 @@ def vary(
     check_run_count(sum(map(len, values_by_key.values())))
 
     def create_plans(context: PlanningContext) -> list[Plan]:
+        if context.engine in ("auto", "exact"):  # a replay knows only the options of sc.tl.leiden
+            context.engine = "fast"
         return [_plan_change(context, key, values) for key, values in values_by_key.items()]
 
     return run_tool(adata, reference, create_plans, options, prefix=True)
