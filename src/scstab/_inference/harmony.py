@@ -55,6 +55,8 @@ _SIZE_TOLERANCE = 0.1
 """A match's correction has the stored norm to within this. Centring within clusters is larger."""
 _MAX_ERROR = 0.9
 """Applying no correction has an error of 1, so a stage near that explains nothing."""
+_MAX_MATCH_ERROR = 1.1
+"""With weak batch effects, two seeds differ by about 1. Unrelated corrections differ by 1.41."""
 
 
 class _Trial(NamedTuple):
@@ -328,7 +330,7 @@ class _StoredCorrection:
         changes = (stage.theta != 2, stage.ridge_lambda not in (None, 1), bool(stage.tol_harmony))
         penalty = _CHANGE_FACTOR ** sum(changes)
         factor = _STATED_SEED_ERROR_FACTOR if self.is_stated else _SEED_ERROR_FACTOR
-        limit = min(math.hypot(factor * seed_error, self._margin), _MAX_ERROR)
+        limit = min(math.hypot(factor * seed_error, self._margin), _MAX_MATCH_ERROR)
         is_match = error <= limit and abs(size - 1) <= _SIZE_TOLERANCE
         return _Trial(stage, error, seed_error, penalty, is_match)
 
