@@ -1,5 +1,6 @@
 """The pipeline as a value: how it prints, is stored, is stated and is varied."""
 
+import warnings
 from dataclasses import dataclass
 
 import numpy as np
@@ -336,3 +337,74 @@ def test_invalid_changes_are_rejected(changes, message):
     adata = make_clustered()
     with assert_rejected(adata, message):
         scstab.tl.vary(adata, changes, **NO_PROGRESS)
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"pca.n_genes": [5]},
+        {"neighbors.prune": [0.1]},
+        {"cluster.algorithm": ["custom"]},
+        {"naming": [None]},
+        {"subcluster": [None]},
+    ],
+)
+def test_changes_without_effect_are_rejected(subclustered, changes):
+    with assert_rejected(subclustered, "cannot be varied"):
+        scstab.tl.vary(subclustered, changes, "cell_type", **NO_PROGRESS)
+
+
+@pytest.fixture
+def subclustered():
+    adata = add_leiden(make_clustered(), restrict_to=("leiden", ["0"]), out=A.obs["fine"])
+    adata.obs["cell_type"] = adata.obs["fine"].map("type {}".format)
+    return adata
+
+
+def test_varied_stage_is_not_called_rerun(subclustered):
+    changes = {"transform": iter([None]), "pca.n_comps": [20]}
+    scstab.tl.vary(subclustered, changes, "cell_type", **NO_PROGRESS)
+    assert "changed one stage, and otherwise reran" in scstab.get.findings(subclustered)[0]
+
+
+def test_stages_that_would_not_run_as_stated_are_refused(subclustered):
+    pipeline = scstab.get.pipeline(subclustered, "cell_type")
+    misplaced = pipeline.insert("harmony", Harmony("donor"), after="neighbors")
+    for stated, name in ((misplaced, "harmony"), (pipeline.replace(subcluster=None), "subcluster")):
+        with assert_rejected(subclustered, f"The stage '{name}'"):
+            scstab.tl.set_reference(subclustered, "cell_type", pipeline=stated)
+
+
+def test_pipeline_stated_on_the_parent_replaces_the_inferred_one(subclustered):
+    run_tool("subsample", subclustered, "cell_type")
+    fixed = scstab.get.pipeline(subclustered, "leiden").clustering
+    scstab.tl.set_reference(subclustered, "leiden", pipeline=fixed)
+    run_tool("subsample", subclustered, "cell_type")
+    assert "on fixed coordinates" in scstab.get.findings(subclustered)[0]
+    assert not scstab.get.pipeline(subclustered).preprocessing
+
+
+def test_embed_function_follows_a_default_call():
+    adata = run_tool("subsample", make_clustered(), copy=True)
+    with warnings.catch_warnings(action="ignore"):  # whether it reproduces the labels
+        run_tool("leave_out", adata, embed=lambda cells: cells.obsm["X_pca"][:, :7])
+    assert list(scstab.get.summary(adata).index) == ["subsample", "leave_out_donor"]
+
+
+def test_runs_of_another_pipeline_with_a_function_are_dropped():
+    adata = make_clustered()
+    pipeline = scstab.get.pipeline(adata).insert("own", Function(lambda x: x), after="transform")
+    with warnings.catch_warnings(action="ignore"):
+        run_tool("subsample", adata, pipeline=pipeline.replace(normalize=Normalize(9000)))
+    run_tool("leave_out", adata, pipeline=pipeline)
+    assert list(scstab.get.summary(adata).index) == ["leave_out_donor"]
+
+
+def test_standard_pipeline_replaces_a_saved_one_only_when_stated():
+    adata = run_tool("subsample", make_clustered(), copy=True)
+    own = scstab.get.pipeline(adata)
+    with assert_rejected(adata, "saved pipeline of its own"):
+        run_tool("subsample", adata, pipeline="standard", key_added="standard")
+    scstab.tl.set_reference(adata, "leiden", pipeline="standard")
+    scstab.tl.set_reference(adata, "leiden", pipeline=own)
+    assert scstab.get.pipeline(adata, "leiden") == own

@@ -59,7 +59,7 @@ def select_reusable_runs(
 def list_alternative_representations(result: Result, *perturbations: str) -> set[str]:
     """Return the stored representations that these runs used in place of the reference's."""
     runs = result.runs.loc[result.list_runs(*perturbations)]
-    return set(runs["value"][runs["parameter"] == "use_rep"])
+    return set(runs["value"][runs["parameter"].isin(["use_rep", "neighbors.use_rep"])])
 
 
 def _drop_stale_representations(previous: Result, names: list[str]) -> list[str]:

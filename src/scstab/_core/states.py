@@ -42,7 +42,7 @@ class Coordinates(StrEnum):
     RERUN = "rerun"
     """From the stages that the result stores."""
     FUNCTION = "function"
-    """From stages that include a user's function."""
+    """From one function of the user's, as with ``embed=``."""
 
 
 class Reproduction(StrEnum):

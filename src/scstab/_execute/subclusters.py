@@ -73,10 +73,14 @@ def _derive_pipeline(run: Run, original: Pipeline, subclusterer: Subclusterer) -
     """Return the step's stages under the run's perturbation, or none if the run omits the step."""
     if not isinstance(stage := run.pipeline.get(subclusterer.stage_name), Subcluster):
         return Pipeline()
-    original = original.reseed(run.seed) if run.preprocessing else original.clustering
-    pipeline, own = stage.derive_pipeline(original, run.pipeline), stage.pipeline.recipe
+    original, perturbed = original.reseed(run.seed), run.pipeline
+    if perturbed.get("input") != original.get("input"):  # it starts later, and omits no stage
+        original, perturbed = original.clustering, perturbed.clustering
+    pipeline, own = stage.derive_pipeline(original, perturbed), stage.pipeline.recipe
     use_rep, n_pcs = own.use_rep, own.n_pcs
-    if run.recipe.use_rep == original.recipe.use_rep:
+    if run.recipe.n_pcs is None and n_pcs == subclusterer.width:
+        n_pcs = None  # every column that the changed stages give
+    elif run.recipe.use_rep == original.recipe.use_rep:
         n_pcs = n_pcs and min(pipeline.recipe.n_pcs or n_pcs, subclusterer.width)
     elif subclusterer.shares_coordinates:
         use_rep, n_pcs = run.recipe.use_rep, run.recipe.n_pcs

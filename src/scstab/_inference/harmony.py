@@ -30,7 +30,8 @@ _COLUMN_PENALTY = 0.001
 """Each column adds this to the misfit, so that one without an effect is left out."""
 _MISFIT_TOLERANCE = 0.02
 """Stated columns this near the lowest misfit are not contradicted."""
-_MAX_GROUP_SIZE, _MAX_DIRECTION_RATIO, _ROUNDING_ERROR = 500, 1.1, 1e-4
+_MAX_GROUP_SIZE, _MAX_DIRECTION_RATIO = 500, 1.1
+_ROUNDING_ERROR, _SATURATION_ERROR = 1e-5, 1e-3
 _IMPLEMENTATIONS: dict[bool, list[dict[str, Any]]] = {
     False: [{}, {"flavor": "harmonypy2"}],
     True: [
@@ -148,34 +149,41 @@ class _StoredCorrection:
 
     def find_stage(self) -> _Trial | None:
         batch = [name for name in self.obs if name in self._best_columns]
-        if self._get_misfit(batch) > _MAX_ERROR or not self._varies_with_direction(batch):
+        if self._get_misfit(batch) > _MAX_ERROR:
             return None
+        # Harmony sees only a cell's direction. Where seeds differ much, a trial alone would not
+        # tell it from a correction that is smoothed over distances.
+        by_angle, by_distance = self._compare_neighbors(self.corrected, batch)
+        if by_angle.sum() > _MAX_DIRECTION_RATIO**2 * by_distance.sum():
+            return None
+        # Nor from a centring of batches or of hard clusters, after which neighbours' corrections
+        # are equal. Harmony's are equal only where its soft clusters lie far apart.
+        if np.median(by_angle) <= _ROUNDING_ERROR**2:
+            coordinates: Any = Harmony(batch).apply(self._cells).coordinates
+            if np.median(self._compare_neighbors(coordinates, batch)[0]) > _SATURATION_ERROR**2:
+                return None
         trial = self.fit_settings(batch)
         limit = math.hypot(_STATED_SEED_ERROR_FACTOR * trial.seed_error, self._margin)
         if not trial.is_match and trial.error <= limit:  # one pair gives a noisy seed error
             trial = self.run_trial(trial.stage, _CONFIRMATION_SEEDS)
         return trial if trial.is_match else None
 
-    def _varies_with_direction(self, batch: list[str]) -> bool:
-        """Return whether neighbours by angle share a correction as well as those by distance do.
+    def _compare_neighbors(self, corrected: np.ndarray, batch: list[str]) -> list[np.ndarray]:
+        """Return the squared relative differences between the corrections of nearest neighbours.
 
-        Harmony sees only a cell's direction. Where seeds differ much, a trial alone would not tell
-        it from a correction that is smoothed over distances. Its clusters are soft, so most
-        neighbours have an equal correction only after a centring of batches or of hard clusters.
+        The neighbours are of one batch. They are nearest by angle, and then by distance.
         """
         differences: tuple[list[np.ndarray], ...] = ([], [])
         for rows in self.obs.groupby(batch).indices.values():
             rows = rows[:: math.ceil(len(rows) / _MAX_GROUP_SIZE)]
-            coordinates = self.corrected[rows]
-            shifts = self.uncorrected[rows] - coordinates
+            coordinates = corrected[rows]
+            shifts = (self.uncorrected[rows] - coordinates) * (len(self.obs) ** 0.5 / self.norm)
             for index, points in enumerate((normalize_rows(coordinates), coordinates)):
                 distances = np.vecdot(points, points) - 2 * points @ points.T
                 np.fill_diagonal(distances, np.inf)
                 nearest = shifts[distances.argmin(axis=1)]
                 differences[index].append(np.square(shifts - nearest).sum(axis=1))
-        by_angle, by_distance = map(np.concatenate, differences)
-        is_constant = np.median(by_angle) <= (_ROUNDING_ERROR * self.norm) ** 2 / len(self.obs)
-        return not is_constant and by_angle.sum() <= _MAX_DIRECTION_RATIO**2 * by_distance.sum()
+        return list(map(np.concatenate, differences))
 
     def check_trial(self, stated: _Trial) -> None:
         """Raise if other columns fit better or nothing is explained. Warn of other settings."""

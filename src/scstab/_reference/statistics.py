@@ -54,9 +54,10 @@ class LabelledGraph:
 
     def get_reruns(self, recipes: list[Recipe]) -> list[np.ndarray]:
         """Return the partition of each recipe, running only those that are not cached."""
-        if runs := [make_unchanged_run(recipe) for recipe in recipes if recipe not in self._reruns]:
-            for run, codes in execute_runs(runs, FAST_ENGINE, self.dataset).items():
-                self._reruns[run.recipe] = codes
+        runs = {key: make_unchanged_run(key) for key in recipes if key not in self._reruns}
+        if runs:
+            partitions = execute_runs([*runs.values()], FAST_ENGINE, self.dataset)
+            self._reruns.update({recipe: partitions[run] for recipe, run in runs.items()})
         return [self._reruns[recipe] for recipe in recipes]
 
 

@@ -100,8 +100,9 @@ class Plan:
     def coordinates(self) -> Coordinates:
         if not any(run.preprocessing for run in self.runs):
             return Coordinates.STORED
-        has_function = list_functions(self.baseline.preprocessing)
-        return Coordinates.FUNCTION if has_function else Coordinates.RERUN
+        stages = self.baseline.preprocessing
+        is_function = len(stages) == len(list_functions(stages)) == 1
+        return Coordinates.FUNCTION if is_function else Coordinates.RERUN
 
 
 def make_unchanged_run(source: Pipeline | Recipe, *, rebuild: bool = False) -> Run:

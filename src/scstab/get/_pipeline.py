@@ -9,7 +9,9 @@ from .._analysis.run_tables import build_recipe_table
 from .._core.states import ResultType
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.clustering import read_clustering_inputs
-from .._io.entries import list_matching_keys
+from .._io.entries import find_result_key, list_matching_keys
+from .._io.references import load_reference
+from .._io.results import read_result
 from .._io.slots import check_anndata
 from .._summary.opening import open_result
 from ..stages._pipeline import Pipeline
@@ -23,8 +25,8 @@ from ._metadata import attach_metadata
 def pipeline(adata: AnnData, key: SlotKey | None = None, *, n_jobs: int | None = None) -> Pipeline:
     """The stages that made the labels, as a value that prints as code.
 
-    After a run that reran the preprocessing or a function, this is the stored pipeline. Otherwise
-    it is inferred, and nothing is written. Correct it with :meth:`~scstab.Pipeline.replace`, and
+    This is the pipeline that you stated, or else that of a current result. Otherwise it is
+    inferred, and nothing is written. Correct it with :meth:`~scstab.Pipeline.replace`, and
     pass it to a tool as ``pipeline=``.
 
     Parameters
@@ -52,10 +54,12 @@ def pipeline(adata: AnnData, key: SlotKey | None = None, *, n_jobs: int | None =
     check_anndata(adata)
     name = key
     if list_matching_keys(adata, key, ResultType.STABILITY):
-        stored = open_result(adata, key).reference
-        if "input" in stored.preprocessing.stages or stored.custom_clustering:
+        result = read_result(adata, find_result_key(adata, key))
+        stored, name = result.reference, result.reference.name
+        saved = load_reference(adata, name, result.labels)
+        is_current = not (result.staleness or (saved and saved.preprocessing.is_stated))
+        if stored.custom_clustering or (is_current and "input" in stored.preprocessing.stages):
             return stored.pipeline
-        name = stored.name
     inputs = read_clustering_inputs(adata, n_jobs)
     name = resolve_reference_name(adata, name, inputs)
     reference, dataset, _ = resolve_published_reference(adata, name, "auto", inputs)

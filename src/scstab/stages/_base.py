@@ -62,6 +62,10 @@ class Stage:
         """Return the ``.obs`` columns that the stage reads."""
         return []
 
+    def list_effective_parameters(self) -> list[str]:
+        """Return the parameters on which a run's output depends. Others describe the reference."""
+        return list(self.parameters)
+
     def reseed(self, seed: int) -> Self:
         """Return the stage under another seed, or itself if it draws no random numbers."""
         return self

@@ -13,7 +13,7 @@ from .._core.arguments import (
 )
 from .._core.labels import encode_labels
 from .._core.messages import format_count
-from .._core.recipe import Parameter, Parameters, Recipe
+from .._core.recipe import REPLAY_PARAMETERS, Parameter, Parameters, Recipe
 from .._core.states import GraphMethod, Source
 from .._kernels.graph import Graph, graph_from_sparse
 from .._kernels.leiden import join_singletons, run_leiden
@@ -93,6 +93,10 @@ class Neighbors(_RecipeStage):
     def list_columns(self) -> list[str]:
         return [self.batch] if self.batch else []
 
+    def list_effective_parameters(self) -> list[str]:
+        own = {"snn": ["prune"], "bbknn": ["batch", "trim"]}.get(self.method, [])
+        return ["n_neighbors", "n_pcs", "use_rep", "metric", "method", *own]
+
     def describe(self) -> str:
         k = self.n_neighbors
         match self.method:
@@ -161,6 +165,9 @@ class Cluster(_RecipeStage):
         )
         return join_singletons(graph, clusters) if self.group_singletons else clusters
 
+    def list_effective_parameters(self) -> list[str]:
+        return [name for name in self.parameters if name not in REPLAY_PARAMETERS]
+
     def reseed(self, seed: int) -> Self:
         return self.replace(random_state=validate_seed(seed))
 
@@ -203,6 +210,8 @@ class Subcluster(Stage):
         A number changes by the same factor. Any other value, and a seed, is taken as it is.
         """
         stages: dict[str, Stage | None] = {}
+        if "pca" in self.pipeline:
+            stages |= {key: stage for key, stage in perturbed.items() if key not in original}
         for name in original.keys() & self.pipeline.keys() - {"input"}:
             own, before, after = self.pipeline[name], original[name], perturbed.get(name)
             if after is None or type(after) is not type(before):

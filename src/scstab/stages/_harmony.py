@@ -160,6 +160,9 @@ class Harmony(Stage):
     def list_columns(self) -> list[str]:
         return list(self.batch)
 
+    def list_effective_parameters(self) -> list[str]:
+        return [name for name in self.parameters if name != "uncorrected"]
+
     def reseed(self, seed: int) -> Self:
         return replace(self, random_state=seed)
 

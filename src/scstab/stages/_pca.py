@@ -60,6 +60,9 @@ class PCA(Stage):
         """The number of components that are kept."""
         return len(self.list_kept_indices())
 
+    def list_effective_parameters(self) -> list[str]:
+        return [name for name in self.parameters if name != "n_genes"]
+
     def list_kept_indices(self) -> list[int]:
         """Return the indices of the components that are not dropped."""
         return [index for index in range(self.n_comps) if index not in self.drop]

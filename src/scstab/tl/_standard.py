@@ -7,7 +7,8 @@ from dataclasses import replace
 import numpy as np
 from anndata import AnnData
 
-from .._core.states import Source
+from .._core.errors import NextCallError, ToolCall
+from .._core.states import Reproduction, Source
 from .._execute.copies import copy_adata
 from .._inference.stored import iterate_inputs, load_cells
 from .._input.clustering import read_clustering_inputs
@@ -36,6 +37,17 @@ def use_standard_pipeline(
     """
     labels = read_labels(adata, name, "reference")
     saved = load_current_reference(adata, name, labels)
+    if (
+        statement is None
+        and saved
+        and not saved.is_standard
+        and saved.reproduced != Reproduction.NO
+    ):
+        raise NextCallError(
+            f"{name!r} has a saved pipeline of its own, and later calls would use the standard "
+            "one in its place. To replace it:",
+            ToolCall("set_reference", name, {"pipeline": "standard"}),
+        )
     adata = copy_adata(adata, None) if copy else adata
     with restore_on_error(adata):
         if statement is not None or saved is None or not saved.is_standard:

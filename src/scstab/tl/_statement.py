@@ -22,7 +22,7 @@ from .._reference.recover import (
 )
 from .._runs.reference import Preprocessing, Reference, format_subcluster_name
 from .._runs.runs import list_functions
-from ..stages import Cluster, Naming, Neighbors, Stage, Subcluster
+from ..stages import Cluster, Function, Naming, Neighbors, Stage, Subcluster
 from ..stages._pipeline import Pipeline
 from ._preprocessing import check_available, check_stated_preprocessing
 from ._steps import resolve_published_reference
@@ -58,12 +58,17 @@ def resolve_stated_pipeline(
 ) -> ResolvedRecipe:
     """Return the reference ``name`` with ``pipeline``, or raise at the first stage that differs."""
     check_available(pipeline)
+    for key, stage in pipeline.clustering.items():
+        if not isinstance(stage, Neighbors | Cluster | Function | Subcluster | Naming):
+            raise ValueError(f"The stage {key!r} follows the graph. Move it before 'neighbors'.")
     try:
         resolved = resolve_published_reference(adata, name, engine, inputs)
     except NextCallError:
         if not (stated := _list_stated_values(pipeline.values())):
             raise
         resolved = _recover_with(adata, name, stated, engine, inputs)
+    if resolved.reference.is_standard and "naming" not in pipeline:
+        resolved = _recover_with(adata, name, {}, engine, inputs)
     differences, contradiction = _compare_clustering(pipeline, resolved.reference)
     if differences and not contradiction:
         if resolved.reference.is_standard:
@@ -144,8 +149,9 @@ def _state_steps(reference: Reference, pipeline: Pipeline) -> Reference:
     """Return ``reference`` with the preprocessing that is stated for each second object."""
     steps, expected = list(reference.steps), reference.pipeline
     indices = {format_subcluster_name(index): index for index in range(1, len(steps))}
-    for key, stage in pipeline.items():
-        if not isinstance(stage, Subcluster | Naming):
+    omitted = [key for key in indices if key not in pipeline and "naming" in pipeline]
+    for key in [*omitted, *pipeline]:
+        if not isinstance(stage := pipeline.get(key), Subcluster | Naming | None):
             continue
         found = expected.get(key)
         if isinstance(stage, Subcluster) and isinstance(found, Subcluster) and found.separate:

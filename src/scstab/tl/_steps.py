@@ -91,7 +91,12 @@ def _load_stated_recipe(adata: AnnData, column: str) -> Reference | None:
 
 def _is_restated(adata: AnnData, step: Step) -> bool:
     stated = None if step.is_separate else _load_stated_recipe(adata, step.reference.name)
-    return stated is not None and any(
+    if stated is None:
+        return False
+    preprocessing, known = stated.preprocessing, step.reference.preprocessing
+    batch = preprocessing.stages.list_recipe_rows().get("batch")
+    states_stages = preprocessing.is_stated or (batch is not None and batch.source == Source.STATED)
+    return (states_stages and preprocessing != known) or any(
         parameter.source == Source.STATED and parameter != step.reference.parameters.get(name)
         for name, parameter in stated.parameters.items()
     )

@@ -9,7 +9,6 @@ from anndata import AnnData
 from .._core.arguments import Seed, validate_string
 from .._core.messages import format_count, join_words, quote_names
 from .._core.names import slugify
-from .._core.recipe import REPLAY_PARAMETERS
 from .._core.states import PerturbationKind
 from .._execute.engines import EngineChoice
 from .._input.accessors import SlotKey, accept_accessors
@@ -18,7 +17,7 @@ from .._input.representations import (
     get_representation,
 )
 from .._runs.runs import Plan, Run, check_run_count, derive_seed
-from ..stages import Function, Stage
+from ..stages import Function, Naming, Stage, Subcluster
 from ..stages._pipeline import Pipeline
 from ._docs import with_shared_docs
 from ._options import Options, validate_name
@@ -94,16 +93,17 @@ def validate_changes(changes: Any) -> dict[str, list[Any]]:
             f"changes must map stages or their parameters to lists of values, not {changes!r:.60}. "
             "For example: {'harmony.theta': [1, 8], 'regress_out': [None]}."
         )
+    values_by_key = {}
     for key, values in changes.items():
         validate_name(validate_string("A key of changes", key))
-        if key.partition(".")[2] in (*REPLAY_PARAMETERS, "obsp"):
-            raise ValueError(f"No run depends on {key!r}, so it cannot be varied. Omit it.")
-        if isinstance(values, str | Mapping) or not isinstance(values, Iterable) or not [*values]:
+        is_list = isinstance(values, Iterable) and not isinstance(values, str | Mapping)
+        values_by_key[key] = list(values) if is_list else []
+        if not values_by_key[key]:
             raise ValueError(
                 f"changes[{key!r}] must be a list with a value for each run, not {values!r:.60}. "
                 "For one run, pass a list of one value."
             )
-    return {key: list(values) for key, values in changes.items()}
+    return values_by_key
 
 
 def _plan_change(context: PlanningContext, key: str, values: list[Any]) -> Plan:
@@ -112,6 +112,7 @@ def _plan_change(context: PlanningContext, key: str, values: list[Any]) -> Plan:
     if stage_name not in baseline:
         baseline = context.get_pipeline("inferred")
         _check_rerun(context, baseline, stage_name, adds_stage=not parameter and None not in values)
+    _check_effective(_find_stage(baseline, stage_name), key, values)
     seed = derive_seed(context.random_state)
     start, runs = baseline.reseed(seed), []
     if baseline.preprocessing and baseline.recipe.n_pcs == _get_width(context):
@@ -134,6 +135,30 @@ def _plan_change(context: PlanningContext, key: str, values: list[Any]) -> Plan:
     changed = f"{subject}, from {original} to {join_words(run.value for run in runs)}"
     held_fixed = "the cells and the settings of every other stage"
     return Plan(PerturbationKind.VARY, key, changed, held_fixed, runs, baseline)
+
+
+def _find_stage(pipeline: Pipeline, name: str) -> Stage | None:
+    """Return the stage that has the parameters of ``name``, which a function may replace."""
+    stage = pipeline.get(name)
+    return (stage.replaced or stage) if isinstance(stage, Function) else stage
+
+
+def _check_effective(stage: Stage | None, key: str, values: list[Any]) -> None:
+    """Raise for a change that no run would make, and that would therefore count as recovered."""
+    parameter = key.partition(".")[2]
+    if isinstance(stage, Subcluster | Naming):
+        raise ValueError(
+            f"{key!r} defines the scored labels, so it cannot be varied. A change to an earlier "
+            "stage reaches every step."
+        )
+    if stage is None or parameter not in stage.parameters:
+        return
+    effective = stage.list_effective_parameters()
+    if parameter not in effective or (parameter == "algorithm" and "custom" in values):
+        raise ValueError(
+            f"No run would depend on this {key!r}, so it cannot be varied. Choose from "
+            f"{quote_names(effective, 30)}."
+        )
 
 
 def _check_rerun(
@@ -169,11 +194,11 @@ def _replace_stage(pipeline: Pipeline, name: str, stage: Stage | None) -> Pipeli
 
 
 def _format_value(pipeline: Pipeline, stage_name: str, parameter: str) -> str:
-    if stage_name not in pipeline:
+    if (stage := _find_stage(pipeline, stage_name)) is None:
         return "omitted"
     if not parameter:
         return pipeline[stage_name].format_code()
-    match pipeline[stage_name].parameters[parameter]:
+    match stage.parameters[parameter]:
         case tuple(items) if 0 < len(items) <= _MAX_LISTED_VALUES:
             return " + ".join(map(str, items))
         case tuple(items):
