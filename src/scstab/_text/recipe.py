@@ -91,7 +91,10 @@ def _describe_first_step_reruns(result: Result) -> str:
         is_varied = info.kind == PerturbationKind.VARY and info.coordinates != Coordinates.STORED
         if info.kind in DATA_PERTURBATIONS or is_varied:
             clause = _describe_coordinates(info.coordinates, result.reference)
-            clause = f"changed one stage, and otherwise {clause}" if is_varied else clause
+            if is_varied and list(names_by_clause)[:1] == [clause]:
+                clause = "changed one stage of that pipeline"
+            elif is_varied:
+                clause = f"changed one stage, and otherwise {clause}"
             names_by_clause.setdefault(clause, []).append(name)
     if len(names_by_clause) > 1:
         clauses = (f"{join_words(names)} {clause}" for clause, names in names_by_clause.items())
