@@ -49,9 +49,9 @@ def compute_principal_axes(
     if column_count <= max(_MAX_DIRECT_COLUMNS, 4 * n_components):
         axes = np.linalg.eigh(_compute_gram(matrix, center))[1][:, ::-1][:, :n_components]
     else:
-        operator = _create_gram_operator(matrix, center)
+        operator = create_gram_operator(matrix, center)
         with SERIAL_BLAS:  # its rounding could otherwise depend on the number of threads
-            found = _find_leading_eigenvectors(operator, column_count, n_components)
+            found = find_leading_eigenvectors(operator, column_count, n_components)
             axes = _find_axes_with_arpack(matrix, center, n_components) if found is None else found
     return np.ascontiguousarray(axes, np.float32)
 
@@ -79,7 +79,7 @@ def _get_csr_arrays(matrix: sparse.csr_matrix) -> tuple[np.ndarray, np.ndarray, 
     return matrix.indptr.astype(np.uint64), columns, matrix.data
 
 
-def _create_gram_operator(matrix: Matrix, center: np.ndarray) -> Operator:
+def create_gram_operator(matrix: Matrix, center: np.ndarray) -> Operator:
     """Return the multiplication by ``(matrix - center).T @ (matrix - center)``."""
     if not isinstance(matrix, np.ndarray):
         return partial(_multiply_by_sparse_gram, *_get_csr_arrays(matrix), center)
@@ -92,7 +92,7 @@ def _create_gram_operator(matrix: Matrix, center: np.ndarray) -> Operator:
 def _compute_gram(matrix: Matrix, center: np.ndarray) -> np.ndarray:
     row_count, column_count = matrix.shape
     if not isinstance(matrix, np.ndarray):
-        multiply = _create_gram_operator(matrix, center)
+        multiply = create_gram_operator(matrix, center)
         starts = range(0, column_count, LANES)
         blocks = [multiply(np.eye(column_count, LANES, -start, np.float32)) for start in starts]
         return np.hstack(blocks, dtype=np.float64)[:, :column_count]
@@ -136,7 +136,7 @@ def _multiply_by_sparse_gram(
     return product
 
 
-def _find_leading_eigenvectors(multiply: Operator, size: int, count: int) -> np.ndarray | None:
+def find_leading_eigenvectors(multiply: Operator, size: int, count: int) -> np.ndarray | None:
     """Extend a basis by a few blocks, shrink it to its leading Ritz vectors, and repeat.
 
     Return ``None`` if float32 cannot resolve the eigenvalues.

@@ -8,10 +8,10 @@ from .._core.arguments import validate_boolean, validate_integer, validate_list
 from .._core.messages import format_count, join_words
 from .._core.threads import SERIAL_BLAS
 from .._kernels.principal_components import (
-    _create_gram_operator,
-    _find_leading_eigenvectors,
     compute_column_means,
     compute_principal_axes,
+    create_gram_operator,
+    find_leading_eigenvectors,
 )
 from ._base import Stage, register
 from ._cells import Cells
@@ -103,9 +103,9 @@ def _compute_axes(values: Expression, count: int, *, zero_center: bool) -> np.nd
         # With A = matrix - center: (A + DC)ᵀ(A + DC) = AᵀA + HC + (HC)ᵀ, where H = AᵀD + CᵀDᵀD / 2.
         half = matrix.T @ design + coefficients.T @ (design.T @ design) / 2
         left, right = np.hstack([half, coefficients.T]), np.vstack([coefficients, half.T])
-        multiply = _create_gram_operator(matrix, center)
+        multiply = create_gram_operator(matrix, center)
         with SERIAL_BLAS:
-            axes = _find_leading_eigenvectors(
+            axes = find_leading_eigenvectors(
                 lambda block: (multiply(block) + left @ (right @ block)).astype(np.float32),
                 matrix.shape[1],
                 count,
