@@ -65,7 +65,7 @@ def session(_scored, tmp_path_factory):
     preferences = {"browser.download.folderList": 2, "browser.download.dir": str(directory)}
     # The client has a SyntaxWarning, and leaves a socket open for each attempt to connect.
     with warnings.catch_warnings(action="ignore"):
-        Marionette = pytest.importorskip("marionette_driver.marionette").Marionette
+        from marionette_driver.marionette import Marionette
 
         paths = {"bin": executable, "workspace": str(directory), "gecko_log": str(directory)}
         client = Marionette(app="fxdesktop", headless=True, port=0, prefs=preferences, **paths)
