@@ -164,7 +164,7 @@ class BoundaryAnalysis(ClusterEvidence, Analysis):
             )
             if others := [other for other in names["merge unless"][1:] if other != partner]:
                 listed = format_list(map(format_name, others), max_count=_MAX_LIST_LENGTH)
-                sentences.append(f"So too for {listed}.")
+                sentences.append(f"Merging is also optional for {listed}.")
         return list(filter(None, [*findings, " ".join(sentences)]))
 
     def _format_evidence_counts(self) -> str:
