@@ -28,11 +28,10 @@ from scipy import sparse
 from scipy.stats import false_discovery_control, ttest_ind_from_stats
 
 import scstab
-from scstab._analyses.boundaries.evidence import ALPHA, add_split_tests
-from scstab._analyses.boundaries.inputs import read_sampled_expression
+from scstab._analyses.boundaries.evidence import ALPHA, add_split_tests, read_sampled_expression
 from scstab._core.labels import encode_labels
 from scstab._kernels.principal_components import compute_pca
-from scstab._summary.opening import open_result
+from scstab._summary.result import open_result
 from scstab.tl._boundaries import add_boundaries
 
 NULL_SEED, MIN_CELLS = 100, 30

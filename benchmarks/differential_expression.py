@@ -35,7 +35,7 @@ from scstab._analyses.differential_expression.voom import (
     fit_voom,
     select_genes,
 )
-from scstab._analysis.run_sets import adjust_p_values
+from scstab._analyses.runs import adjust_p_values
 from scstab._input.design import Design, read_design
 
 DESIGN = {"sample": "sample", "condition": "condition"}

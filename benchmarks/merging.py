@@ -18,10 +18,11 @@ from common import add_leiden, describe_machine
 from labelled import LABEL_COLUMNS, WITHOUT_COUNTS, compute_known_ari
 
 import scstab
+from scstab._analyses.boundaries.density import measure_boundaries
 from scstab._analyses.boundaries.merging import merge_by_density
-from scstab._analysis.boundaries import ClusteredGeometry, measure_boundaries
 from scstab._core.labels import encode_labels
 from scstab._core.states import Separation
+from scstab._input.geometry import ClusteredGeometry
 
 RESOLUTIONS, NULL_SEED, MAX_NULL_CELLS = (0.3, 1, 2), 100, 5_000
 SHAPES = ["Gaussian", "elongated", "skewed", "uniform", "curved"]
@@ -97,7 +98,7 @@ def find_components(coordinates: np.ndarray, resolution: float = 1) -> tuple[int
     labels = encode_labels(adata.obs["leiden"])
     geometry = ClusteredGeometry(coordinates, adata.obsp["connectivities"])
     boundaries = measure_boundaries(labels, geometry)
-    return len(merge_by_density(labels, boundaries.table).categories), boundaries.table["verdict"]
+    return len(merge_by_density(labels, boundaries).categories), boundaries["verdict"]
 
 
 def measure_separated() -> None:

@@ -12,7 +12,7 @@ from anndata.acc import A
 from common import add_leiden, cluster_cells, load_dataset
 
 import scstab
-from scstab._analysis.outcomes import MIN_JACCARD
+from scstab._results.recovery import MIN_JACCARD
 
 SCANPY_SEED_COUNT, RANDOM_STATE_COUNT = 200, 100
 

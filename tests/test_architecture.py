@@ -79,7 +79,7 @@ def test_imports_have_no_cycle():
 
 
 @pytest.mark.parametrize(
-    "layer", ["_kernels", "metrics", "_perturbations", "_reference", "_analysis"]
+    "layer", ["_kernels", "metrics", "_perturbations", "_reference", "_results"]
 )
 def test_algorithms_do_not_import_anndata(layer):
     imports = {name for module in list_modules(layer) for name in list_imports(module)}

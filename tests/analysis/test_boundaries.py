@@ -19,11 +19,16 @@ from support import (
 
 import scstab
 from scstab import get
+from scstab._analyses.boundaries.density import (
+    ClusterMoments,
+    find_density_minimum,
+    measure_boundaries,
+    project_on_discriminant,
+)
 from scstab._analyses.boundaries.merging import merge_by_density
-from scstab._analysis.boundaries import ClusteredGeometry, measure_boundaries
-from scstab._analysis.density import ClusterMoments, find_density_minimum, project_on_discriminant
 from scstab._core.errors import UnsupportedError
 from scstab._core.labels import encode_labels
+from scstab._input.geometry import ClusteredGeometry
 from scstab._kernels.neighbors import search_neighbors
 
 FAST = {"engine": "fast", **NO_PROGRESS}
@@ -39,7 +44,7 @@ def measure_on_knn_graph(coordinates, labels, k=14):
 
 
 def list_verdicts(coordinates, labels):
-    return list(measure_on_knn_graph(coordinates, labels).table["verdict"])
+    return list(measure_on_knn_graph(coordinates, labels)["verdict"])
 
 
 @pytest.mark.parametrize(("sizes", "dimension_count"), [((30, 12), 4), ((6, 9), 20)])
@@ -91,8 +96,8 @@ def test_chain_of_weakly_connected_clusters_is_one_component():
     coordinates = np.random.default_rng(0).random((20_000, 2)) * [400, 1]
     labels = (coordinates[:, 0] // 80).astype(int)
     boundaries = measure_on_knn_graph(coordinates, labels)
-    assert boundaries.table["connectivity"].max() < 0.01
-    assert len(merge_by_density(encode_labels(labels), boundaries.table).categories) == 1
+    assert boundaries["connectivity"].max() < 0.01
+    assert len(merge_by_density(encode_labels(labels), boundaries).categories) == 1
 
 
 def test_separation_is_detected_between_finely_clustered_populations():
@@ -106,13 +111,13 @@ def test_separation_is_detected_between_finely_clustered_populations():
 def test_tiny_cluster_has_too_few_cells_and_is_not_merged():
     coordinates, labels = make_gaussian_groups([200, 4], 0)
     boundaries = measure_on_knn_graph(coordinates, labels)
-    assert list(boundaries.table["verdict"]) == ["too few cells"]
-    assert len(merge_by_density(encode_labels(labels), boundaries.table).categories) == 2
+    assert list(boundaries["verdict"]) == ["too few cells"]
+    assert len(merge_by_density(encode_labels(labels), boundaries).categories) == 2
 
 
 def test_duplicate_cells_get_a_verdict():
     coordinates = np.repeat([[0.0, 0], [0, 0], [1, 1]], 10, axis=0)
-    table = measure_on_knn_graph(coordinates, np.repeat([0, 1, 2], 10), k=25).table
+    table = measure_on_knn_graph(coordinates, np.repeat([0, 1, 2], 10), k=25)
     verdicts = table.set_index(["first", "second"])["verdict"]
     assert verdicts[[(0, 1), (0, 2)]].tolist() == ["not separated", "separated"]
 

@@ -11,11 +11,11 @@ from support import KEY, NO_PROGRESS, write_and_read
 import scstab
 from scstab._analyses import ANALYSES
 from scstab._analyses.interface import Analysis, ReportSection, TableView, draw_analysis
+from scstab._analyses.runs import match_run
 from scstab._analyses.storage import add_cluster_codes, read_analysis, save_analysis
-from scstab._analysis.matching import match_run
 from scstab._cli import main
-from scstab._summary.opening import open_analysis, open_result
-from scstab._text.columns import Column
+from scstab._summary.result import open_analysis, open_result
+from scstab._text.tables import Column
 from scstab.pl._layout import Panel, draw_figure
 
 

@@ -26,15 +26,15 @@ from support import (
 
 import scstab
 from scstab._analyses.markers.analysis import Markers
-from scstab._analyses.markers.scores import (
+from scstab._analyses.markers.ranking import (
     MarkerTest,
     compute_cluster_scores,
     compute_gene_scores,
     sort_genes,
 )
-from scstab._analysis.matching import match_reference, match_run
+from scstab._analyses.runs import match_reference, match_run
 from scstab._input.expression import ExpressionSource, read_genes
-from scstab._summary.opening import open_analysis, open_result
+from scstab._summary.result import open_analysis, open_result
 
 METHODS = ["wilcoxon", "t-test", "t-test_overestim_var"]
 

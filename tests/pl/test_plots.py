@@ -26,7 +26,7 @@ from support import (
 
 import scstab
 from scstab import get, pl
-from scstab._summary.opening import open_result
+from scstab._summary.result import open_result
 from scstab.pl._data import read_cluster_colours
 
 ONE_PANEL = [pl.agreement, pl.clusters, pl.flow, pl.pairs, pl.between_runs]

@@ -22,7 +22,7 @@ import scstab
 from scstab import get
 from scstab._report import clusters, embedding
 from scstab._report import page as page_module
-from scstab._text.csv import format_csv_line
+from scstab._text.tables import format_csv_line
 
 
 def list_section_ids(page):

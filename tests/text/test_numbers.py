@@ -18,7 +18,7 @@ from support import make_cells, run_tool, with_expression
 
 import scstab
 from scstab import get
-from scstab._summary.opening import open_result
+from scstab._summary.result import open_result
 from scstab._text.names import format_run
 
 SEEDS = range(8)

@@ -24,10 +24,10 @@ import scstab
 from scstab import get
 from scstab._analyses.interface import AnalysisContext
 from scstab._analyses.markers.analysis import Markers
-from scstab._analysis.recovery import RecoveryThresholds
-from scstab._summary.opening import open_result
-from scstab._text.csv import format_field
+from scstab._results.recovery import RecoveryThresholds
+from scstab._summary.result import open_result
 from scstab._text.names import abbreviate_names, format_share
+from scstab._text.tables import format_field
 
 LONG_NAMES = {
     "middle": "CD4-positive, alpha-beta memory T cell, subtype {}, from inflamed synovial tissue",

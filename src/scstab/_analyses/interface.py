@@ -9,11 +9,11 @@ from typing import Any, ClassVar, NamedTuple, Self
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.recovery import Recovery, RecoveryThresholds
-from .._analysis.result import Result
 from .._core.staleness import Staleness
-from .._text.columns import Column
+from .._results.recovery import Recovery, RecoveryThresholds
+from .._results.result import Result
 from .._text.names import NameFormatter, truncate_text
+from .._text.tables import Column
 
 
 @dataclass(frozen=True, eq=False)

@@ -9,12 +9,6 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.matching import find_unrecovered
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.recovery import Recovery, RecoveryThresholds
-from .._analysis.result import Result
-from .._analysis.run_sets import RunSets, build_run_sets
-from .._analysis.scoring import apply_annotation
 from .._core.arrays import compute_digest
 from .._core.labels import Labels, encode_labels
 from .._core.staleness import Staleness
@@ -24,8 +18,12 @@ from .._io.fingerprints import compute_fingerprints
 from .._io.results import check_analysis_staleness, read_result
 from .._io.schema import RUN_SET_KEYS
 from .._io.slots import read_column, read_setting
+from .._results.recovery import MIN_JACCARD, Recovery, RecoveryThresholds
+from .._results.result import Result
+from .._results.scoring import apply_annotation
 from .._text.names import describe_scored_cells
 from .interface import AnalysisContext
+from .runs import RunSets, build_run_sets, find_unrecovered
 
 
 def save_analysis(

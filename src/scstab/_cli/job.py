@@ -11,8 +11,7 @@ from .. import tl
 from .._analyses.composition.analysis import Composition, CompositionOptions
 from .._core.scanpy_calls import use_scanpy
 from .._search.opening import open_grid_search
-from .._summary.opening import open_result
-from .._summary.result import ResultSummary
+from .._summary.result import ResultSummary, open_result
 from ..tl._options import resolve_key
 from ..tl._recipe import resolve_reference_name
 from .checks import (

@@ -13,7 +13,7 @@ from .. import get
 from .._core.files import stage_files
 from .._report import write_report
 from .._summary.result import ResultSummary
-from .._text.csv import format_field
+from .._text.tables import format_field
 from ..pl._layout import save_png
 from ..pl._overview import draw_overview
 from .h5ad import write_adata

@@ -1,21 +1,29 @@
 """The coordinates and the graph that a result's reference was clustered in."""
 
+from typing import NamedTuple
+
 import numpy as np
 from anndata import AnnData
 from scipy import sparse
 
-from .._analysis.boundaries import ClusteredGeometry, check_cluster_count
-from .._analysis.result import Result
 from .._core.errors import UnsupportedError
 from .._core.recipe import Recipe
 from .._core.states import GraphMethod
 from .._io.slots import read_adjacency
+from .._results.result import Result
 from .columns import read_labels
 from .representations import list_representations, read_coordinates
 
 
+class ClusteredGeometry(NamedTuple):
+    """The input of the reference's clustering."""
+
+    coordinates: np.ndarray
+    """Euclidean, whatever the recipe's metric."""
+    graph: sparse.csr_matrix
+
+
 def read_geometry(adata: AnnData, result: Result) -> ClusteredGeometry:
-    check_cluster_count(result.labels)
     return read_recipe_geometry(adata, _require_coordinates(adata, result))
 
 

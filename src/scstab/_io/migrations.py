@@ -13,7 +13,6 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.outcomes import classify_outcomes
 from .._core.arrays import compute_digest, load_dense, load_into_memory
 from .._core.labels import Labels, encode_labels
 from .._core.states import (
@@ -24,6 +23,7 @@ from .._core.states import (
     ResultType,
     is_control,
 )
+from .._results.recovery import classify_outcomes
 from ..metrics._contingency import ContingencyTable
 from ..stages._pipeline import Pipeline
 from ..stages._serialization import UnavailableStage, encode_pipeline

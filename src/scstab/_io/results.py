@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.result import PerturbationInfo, Result
 from .._core.arrays import compute_digest, load_into_memory
 from .._core.labels import Labels, encode_labels
 from .._core.staleness import Staleness
 from .._core.states import CELL_SCORES, ResultType
+from .._results.result import PerturbationInfo, Result
 from .entries import IncompleteResultError, read_entry
 from .fingerprints import Fingerprints, check_staleness
 from .layout import list_result_keys

@@ -7,12 +7,12 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.cell_tables import compute_assignments
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.result import Result
-from .._analysis.resume import list_alternative_representations
 from .._core.arrays import compute_digest
 from .._core.states import CELL_SCORES, ResultType, Store
+from .._results.recovery import MIN_JACCARD
+from .._results.result import Result
+from .._results.resume import list_alternative_representations
+from .._results.tables import compute_assignments
 from .._runs.reference import Reference
 from .commit import check_slots_free, commit_result
 from .references import encode_reference, encode_saved_reference, fingerprint_inputs

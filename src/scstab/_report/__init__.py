@@ -8,15 +8,13 @@ from anndata import AnnData
 
 from .._analyses.composition.analysis import Composition, CompositionOptions
 from .._analyses.composition.shares import DEFAULT_TEST, Test
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.recovery import MARGIN, MIN_RECOVERY, RecoveryThresholds
 from .._core.files import stage_files
 from .._core.states import ResultType
 from .._input.accessors import SlotKey, accept_accessors
 from .._io.layout import list_result_keys
 from .._io.slots import check_anndata
-from .._summary.opening import open_result
-from .._summary.result import ResultSummary
+from .._results.recovery import MARGIN, MIN_JACCARD, MIN_RECOVERY, RecoveryThresholds
+from .._summary.result import ResultSummary, open_result
 from .page import render_page
 
 

@@ -5,11 +5,11 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import Any
 
-from .._analysis.flow import Destinations
-from .._summary.cluster import describe_boundaries, describe_recovery
+from .._results.tables import Destinations
+from .._summary.findings import describe_boundaries, describe_recovery
 from .._summary.result import ResultSummary
-from .._text.columns import Record
 from .._text.names import format_share, truncate_text
+from .._text.tables import Record
 from .columns import ColumnSets
 from .tables import ClusterLinks, build_table, group_records, list_records
 

@@ -5,9 +5,8 @@ from functools import cache, partial
 from markupsafe import Markup
 
 from .._core.messages import format_count
-from .._summary.cluster import format_failure
+from .._summary.findings import format_failure
 from .._summary.result import ResultSummary
-from .._text.columns import Column
 from .._text.names import (
     format_change,
     format_perturbation,
@@ -15,6 +14,7 @@ from .._text.names import (
     format_share,
     truncate_text,
 )
+from .._text.tables import Column
 from .tables import ClusterLinks
 
 _FAILURE_KEYS = ("failure_mode", "partner", "n_like_this", "n_runs", "n_recovered")

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._analysis.flow import Destinations
+from .._results.tables import Destinations
 from .._summary.result import ResultSummary
 from ..pl._data import PlotCoordinates
 from ..pl._style import SCORE_COLORMAP

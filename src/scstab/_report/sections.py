@@ -8,16 +8,14 @@ from typing import Any
 from anndata import AnnData
 
 from .._analyses.interface import Analysis, TableView, draw_analysis, has_figure
-from .._analysis.flow import Destinations
-from .._analysis.run_tables import build_recipe_table
 from .._core.states import ResultType
 from .._io.layout import list_result_keys
+from .._results.tables import Destinations, build_recipe_table
 from .._search.opening import find_majority_labels
 from .._search.summary import GridSearchSummary, SweepSummary
 from .._summary.findings import LIMITATION, build_findings, list_analysis_findings
 from .._summary.methods import format_methods
-from .._summary.result import ResultSummary
-from .._summary.snc import build_snc_table, open_snc
+from .._summary.result import ResultSummary, build_snc_table, open_snc
 from ..pl._agreement import draw_agreement
 from ..pl._data import find_embedding, read_cluster_colours
 from ..pl._embedding import draw_snc

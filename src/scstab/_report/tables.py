@@ -7,9 +7,8 @@ from typing import NamedTuple
 import pandas as pd
 from markupsafe import Markup, escape
 
-from .._text.columns import Column, Record, format_value
-from .._text.csv import format_csv_line
 from .._text.names import abbreviate_names, truncate_text
+from .._text.tables import Column, Record, format_csv_line, format_value
 
 MAX_ROWS = 1_000
 _HEADINGS = {"use_rep": "Representation", "n_neighbors": "Neighbours", "present": "Current setting"}

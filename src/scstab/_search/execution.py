@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from anndata import AnnData
 
-from .._analysis.boundaries import ClusteredGeometry
 from .._core.labels import Labels, encode_labels, to_numbered_categorical
 from .._core.messages import emit_warning, join_words, quote_names
 from .._core.recipe import GRAPH_PARAMETERS, NEIGHBOR_PARAMETERS, Parameter, Recipe
@@ -20,6 +19,7 @@ from .._execute.fast import get_full_graph
 from .._execute.preprocessing import compute_run_coordinates, select_top_genes
 from .._execute.runner import ProgressBar, execute_assigned, execute_runs
 from .._input.dataset import make_dataset
+from .._input.geometry import ClusteredGeometry
 from .._kernels.neighbors import to_euclidean
 from .._runs.reference import Preprocessing, Reference
 from .._runs.runs import Run, derive_seed, make_unchanged_run

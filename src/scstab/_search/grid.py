@@ -11,10 +11,10 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
-from .._analysis.recovery import RecoveryThresholds
 from .._core.arrays import compute_digest
 from .._core.messages import emit_warning, join_words
 from .._execute.runner import ProgressBar
+from .._results.recovery import RecoveryThresholds
 from ..metrics._contingency import ContingencyTable
 from .execution import Clustering, Executor
 from .scoring import (

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .._analysis.recovery import RecoveryThresholds, summarize_recovery
 from .._core.states import PerturbationKind
 from .._execute.runner import ProgressBar
+from .._results.recovery import RecoveryThresholds, summarize_recovery
 from ..metrics._contingency import ContingencyTable
 from .execution import Clustering, Executor
 from .settings import Setting, round_resolution

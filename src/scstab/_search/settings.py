@@ -8,13 +8,13 @@ from typing import NamedTuple
 
 from anndata import AnnData
 
-from .._analysis.recovery import RecoveryThresholds
 from .._core.labels import encode_labels
 from .._core.states import Reproduction
 from .._input.representations import check_n_pcs, has_ordered_columns, read_coordinates
 from .._io.ownership import list_reference_columns
 from .._io.references import load_reference
 from .._io.slots import get_recorded_params, read_column, read_setting
+from .._results.recovery import RecoveryThresholds
 
 SWEEP_RESOLUTIONS = (0.05, 0.1, 0.2, 0.3, 0.4, 0.5, 0.6, 0.8, 1.0, 1.2, 1.5, 2.0)
 GRID_RUN_COUNT = 10

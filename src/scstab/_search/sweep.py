@@ -9,10 +9,14 @@ import numpy as np
 import pandas as pd
 from scipy.sparse.csgraph import connected_components
 
-from .._analysis.boundaries import MAX_BOUNDARY_CLUSTERS, measure_boundaries
-from .._analysis.recovery import RecoveryThresholds
+from .._analyses.boundaries.density import (
+    MAX_BOUNDARY_CLUSTERS,
+    build_pair_mask,
+    measure_boundaries,
+)
 from .._core.states import PerturbationKind, Separation
 from .._execute.runner import ProgressBar
+from .._results.recovery import RecoveryThresholds
 from ..metrics._contingency import ContingencyTable
 from .execution import Clustering, Executor
 from .scoring import (
@@ -173,8 +177,8 @@ def _count_separations(executor: Executor, clustering: Clustering) -> float:
         return np.nan
     labels = clustering.labels
     boundaries = measure_boundaries(labels, executor.build_geometry(clustering), _MAX_DENSITY_RATIO)
-    component_count, _ = connected_components(boundaries.build_adjacency(labels, *Separation))
-    return (boundaries.table["verdict"] == Separation.SEPARATED).sum() + component_count - 1
+    component_count, _ = connected_components(build_pair_mask(labels, boundaries))
+    return (boundaries["verdict"] == Separation.SEPARATED).sum() + component_count - 1
 
 
 def _draw_gaussian_null(executor: Executor, graph: Setting, draw: int) -> Executor:

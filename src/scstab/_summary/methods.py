@@ -2,9 +2,9 @@
 
 from dataclasses import replace
 
-from .._analysis.result import Result
 from .._core.messages import format_count, join_words
 from .._core.states import Coordinates, PerturbationKind, Reproduction
+from .._results.result import Result
 from .._text.names import format_list, format_perturbation
 from .._text.recipe import DATA_PERTURBATIONS, describe_recipe, describe_recipe_check
 from .findings import format_details, format_verdict, list_warnings

@@ -6,10 +6,10 @@ from itertools import takewhile
 
 import pandas as pd
 
-from .._analysis.result import Result
 from .._core.messages import format_count, join_words
 from .._core.names import slugify
 from .._core.states import Outcome, PerturbationKind, is_control
+from .._results.result import Result
 
 type NameFormatter = Callable[[str], str]
 """Returns the text for a cluster's name: the name itself, an abbreviation or a link."""

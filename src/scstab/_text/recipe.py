@@ -1,9 +1,9 @@
 """Sentences on how the reference was computed, and on which of its steps the runs repeated."""
 
-from .._analysis.result import Result
 from .._core.messages import format_count, join_words
 from .._core.states import Coordinates, PerturbationKind, Reproduction, Source
 from .._reference.messages import describe_origin
+from .._results.result import Result
 from .._runs.reference import Preprocessing, Reference, Step
 from ..stages import Stage
 from ..stages._clustering import build_clustering

@@ -7,16 +7,14 @@ import pandas as pd
 from anndata import AnnData
 
 from .._analyses.boundaries.analysis import BoundaryAnalysis
-from .._analyses.boundaries.evidence import TABLE_COLUMNS
-from .._analyses.boundaries.stored import open_table
-from .._analysis.boundaries import MAX_DENSITY_RATIO
+from .._analyses.boundaries.density import MAX_DENSITY_RATIO
+from .._analyses.boundaries.evidence import TABLE_COLUMNS, open_table
 from .._core.arguments import validate_proportion
 from .._core.states import ResultType
 from .._input.accessors import SlotKey, accept_accessors
 from .._io.entries import find_result_key
 from .._io.layout import list_result_keys
-from .._summary.opening import open_result
-from .._summary.result import ResultSummary
+from .._summary.result import ResultSummary, open_result
 from ._metadata import add_stale_flag, attach_metadata
 
 

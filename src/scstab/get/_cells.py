@@ -6,13 +6,12 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.cell_tables import compute_cell_means
 from .._core.arguments import validate_choice
 from .._core.states import CELL_SCORES
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.columns import read_labels
-from .._summary.opening import open_result
-from .._summary.result import ResultSummary
+from .._results.tables import compute_cell_means
+from .._summary.result import ResultSummary, open_result
 from ._metadata import attach_metadata
 
 

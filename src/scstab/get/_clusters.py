@@ -7,14 +7,11 @@ from typing import Literal
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.flow import build_flow_table, build_pair_table
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.recovery import MARGIN, MIN_RECOVERY, RecoveryThresholds
-from .._analysis.run_tables import select_run
 from .._core.arguments import validate_choice
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_result
-from .._summary.result import ResultSummary
+from .._results.recovery import MARGIN, MIN_JACCARD, MIN_RECOVERY, RecoveryThresholds
+from .._results.tables import build_flow_table, build_pair_table, select_run
+from .._summary.result import ResultSummary, open_result
 from ._metadata import attach_metadata
 
 

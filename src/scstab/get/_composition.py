@@ -8,10 +8,10 @@ from anndata import AnnData
 from .._analyses.composition.analysis import Composition, CompositionOptions
 from .._analyses.composition.shares import DEFAULT_TEST, Test
 from .._analyses.interface import AnalysisContext
-from .._analysis.run_sets import GROUPINGS
+from .._analyses.runs import GROUPINGS
 from .._core.arguments import validate_choice
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_result
+from .._summary.result import open_result
 from ._metadata import attach_metadata
 
 

@@ -8,7 +8,7 @@ from anndata import AnnData
 from .._analyses.differential_expression.analysis import DifferentialExpression, Grouping
 from .._core.arguments import validate_choice
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_analysis
+from .._summary.result import open_analysis
 from ._metadata import add_stale_flag, describe_result
 
 

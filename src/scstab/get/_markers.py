@@ -4,10 +4,10 @@ import pandas as pd
 from anndata import AnnData
 
 from .._analyses.markers.analysis import Markers
-from .._analysis.run_sets import GROUPINGS
+from .._analyses.runs import GROUPINGS
 from .._core.arguments import validate_choice
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_analysis
+from .._summary.result import open_analysis
 from ._metadata import add_stale_flag, describe_result
 
 

@@ -6,16 +6,14 @@ import pandas as pd
 from anndata import AnnData
 
 from .._analyses.boundaries.analysis import BoundaryAnalysis
+from .._analyses.boundaries.density import MAX_DENSITY_RATIO
 from .._analyses.boundaries.merging import MIN_COCLUSTERING, merge_by_density
-from .._analysis.boundaries import MAX_DENSITY_RATIO
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.recovery import MIN_RECOVERY, RecoveryThresholds
 from .._core.arguments import validate_choice, validate_proportion
 from .._core.messages import emit_warning
 from .._core.states import Reproduction
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_result
-from .._summary.result import ResultSummary
+from .._results.recovery import MIN_JACCARD, MIN_RECOVERY, RecoveryThresholds
+from .._summary.result import ResultSummary, open_result
 from ._metadata import describe_result
 
 

@@ -4,8 +4,8 @@ from collections.abc import Mapping
 
 import pandas as pd
 
-from .._analysis.result import Result
 from .._core.staleness import Staleness
+from .._results.result import Result
 
 
 def add_stale_flag(

@@ -3,13 +3,13 @@
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.scoring import relabel_by_majority
 from .._core.states import ResultType
 from .._input.accessors import SlotKey, accept_accessors
 from .._io.entries import find_result_key, open_entry
 from .._io.layout import list_result_keys
+from .._results.scoring import relabel_by_majority
 from .._search.storage import read_sweep_partitions
-from .._summary.opening import open_result
+from .._summary.result import open_result
 from ._metadata import add_stale_flag, attach_metadata
 
 

@@ -5,7 +5,6 @@ from dataclasses import replace
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.run_tables import build_recipe_table
 from .._core.states import ResultType
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.clustering import read_clustering_inputs
@@ -13,7 +12,8 @@ from .._io.entries import find_result_key, list_matching_keys
 from .._io.references import load_reference
 from .._io.results import read_result
 from .._io.slots import check_anndata
-from .._summary.opening import open_result
+from .._results.tables import build_recipe_table
+from .._summary.result import open_result
 from ..stages._pipeline import Pipeline
 from ..tl._preprocessing import resolve_preprocessing
 from ..tl._recipe import resolve_reference_name

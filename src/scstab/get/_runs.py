@@ -5,14 +5,14 @@ from collections.abc import Iterable, Sequence
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.run_tables import (
+from .._core.arguments import validate_choice, validate_list, validate_string
+from .._input.accessors import SlotKey, accept_accessors
+from .._results.tables import (
     SUMMARY_LEVELS,
     build_between_runs_table,
     summarize_runs,
 )
-from .._core.arguments import validate_choice, validate_list, validate_string
-from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_result
+from .._summary.result import open_result
 from ._metadata import attach_metadata
 
 

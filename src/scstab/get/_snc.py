@@ -5,7 +5,7 @@ from anndata import AnnData
 
 from .._input.accessors import SlotKey, accept_accessors
 from .._io.entries import read_user_params
-from .._summary.snc import build_snc_table, open_snc
+from .._summary.result import build_snc_table, open_snc
 from ._metadata import add_stale_flag
 
 

@@ -6,13 +6,11 @@ from anndata import AnnData
 
 from .._analyses.composition.analysis import Composition, CompositionOptions
 from .._analyses.composition.shares import DEFAULT_TEST, Test
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.recovery import MARGIN, MIN_RECOVERY, RecoveryThresholds
 from .._input.accessors import SlotKey, accept_accessors
+from .._results.recovery import MARGIN, MIN_JACCARD, MIN_RECOVERY, RecoveryThresholds
 from .._summary.findings import format_findings
 from .._summary.methods import format_methods, format_results
-from .._summary.opening import open_result
-from .._summary.result import ResultSummary
+from .._summary.result import ResultSummary, open_result
 
 
 @accept_accessors

@@ -12,11 +12,11 @@ from matplotlib.artist import Artist
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from .._analysis.result import Result
-from .._analysis.run_tables import RUN_SCORES, SUMMARY_LEVELS
 from .._core.arguments import validate_choice, validate_list, validate_string
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_result
+from .._results.result import Result
+from .._results.tables import RUN_SCORES, SUMMARY_LEVELS
+from .._summary.result import open_result
 from .._text.names import format_perturbation, format_run
 from . import _style
 from ._labels import (

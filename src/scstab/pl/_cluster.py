@@ -10,16 +10,14 @@ from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
 from .._analyses.markers.analysis import Markers
-from .._analysis.flow import Destinations
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.recovery import MIN_RECOVERY, Recovery, RecoveryThresholds
-from .._analysis.result import Result
 from .._core.messages import format_count, quote_names
 from .._core.states import Outcome
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.cluster import describe_boundaries, describe_recovery
-from .._summary.opening import open_result
-from .._summary.result import ResultSummary
+from .._results.recovery import MIN_JACCARD, MIN_RECOVERY, Recovery, RecoveryThresholds
+from .._results.result import Result
+from .._results.tables import Destinations
+from .._summary.findings import describe_boundaries, describe_recovery
+from .._summary.result import ResultSummary, open_result
 from . import _style
 from ._data import PlotCoordinates, find_embedding, list_run_sets
 from ._embedding_view import BACKGROUND_COLOUR, ClusterLabels, EmbeddingView

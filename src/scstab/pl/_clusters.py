@@ -8,12 +8,11 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.transforms import offset_copy
 
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.recovery import MARGIN, MIN_RECOVERY, Recovery, RecoveryThresholds
 from .._core.messages import format_count
 from .._core.states import Cause, Outcome
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_result
+from .._results.recovery import MARGIN, MIN_JACCARD, MIN_RECOVERY, Recovery, RecoveryThresholds
+from .._summary.result import open_result
 from .._text.names import format_outcome
 from . import _style
 from ._data import Colours, RunSet, list_run_sets, read_cluster_colours

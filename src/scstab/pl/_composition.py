@@ -11,10 +11,10 @@ from matplotlib.transforms import offset_copy
 from .._analyses.composition.analysis import Composition, CompositionOptions
 from .._analyses.composition.shares import DEFAULT_TEST, Test
 from .._analyses.interface import AnalysisContext, draw_analysis
-from .._analysis.result import Result
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.design import Design
-from .._summary.opening import open_result
+from .._results.result import Result
+from .._summary.result import open_result
 from . import _style
 from ._labels import append_scope, format_reference, list_caveats, truncate_names, truncate_text
 from ._layout import Panel, PlotResult, draw_figure, get_figure, show_or_return

@@ -9,8 +9,6 @@ from anndata import AnnData
 from matplotlib.colors import is_color_like, to_hex
 from numpy.typing import ArrayLike
 
-from .._analysis.flow import build_flow_table
-from .._analysis.result import Result
 from .._core.arrays import load_dense, load_into_memory
 from .._core.labels import encode_labels
 from .._core.messages import format_letters
@@ -20,6 +18,8 @@ from .._input.representations import (
     list_obsm_representations,
 )
 from .._io.slots import read_column
+from .._results.result import Result
+from .._results.tables import build_flow_table
 from .._text.names import format_perturbation
 from ._labels import truncate_text
 

@@ -7,11 +7,11 @@ from matplotlib.patches import Patch
 
 from .._analyses.differential_expression.analysis import MIN_PERSISTENCE, DifferentialExpression
 from .._analyses.interface import draw_analysis
-from .._analysis.result import Result
 from .._core.arguments import validate_choice
 from .._core.messages import format_count
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_analysis
+from .._results.result import Result
+from .._summary.result import open_analysis
 from . import _style
 from ._labels import append_scope, list_caveats, truncate_names, truncate_text
 from ._layout import Panel, PlotResult, draw_figure, show_or_return

@@ -9,14 +9,13 @@ from matplotlib.axes import Axes
 from matplotlib.colors import to_rgb
 from numpy.typing import ArrayLike
 
-from .._analysis.result import Result
-from .._analysis.run_tables import select_run
 from .._core.arguments import validate_choice
 from .._input.accessors import SlotKey, accept_accessors
 from .._io.entries import StoredEntry
 from .._io.ownership import read_column_snapshots
-from .._summary.opening import open_result
-from .._summary.snc import build_snc_table, open_snc
+from .._results.result import Result
+from .._results.tables import select_run
+from .._summary.result import build_snc_table, open_result, open_snc
 from .._text.names import format_perturbation, format_run
 from ._data import (
     ClusterOrigin,

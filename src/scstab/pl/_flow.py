@@ -9,9 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from scipy.cluster.hierarchy import leaves_list, linkage
 
-from .._analysis.run_tables import select_run
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_result
+from .._results.tables import select_run
+from .._summary.result import open_result
 from .._text.names import format_run
 from ._data import Colours, find_cluster_origins, list_links, read_cluster_colours
 from ._labels import format_reference, list_caveats, truncate_names, truncate_text

@@ -8,11 +8,11 @@ from functools import cache
 from matplotlib.font_manager import FontProperties
 from matplotlib.textpath import text_to_path
 
-from .._analysis.recovery import Recovery
-from .._analysis.result import Result
 from .._core.messages import format_count
 from .._core.staleness import Staleness
 from .._core.states import Reproduction
+from .._results.recovery import Recovery
+from .._results.result import Result
 from .._text.names import truncate_text
 from ._style import NORMAL
 

@@ -13,7 +13,7 @@ from matplotlib.patches import Patch
 from .._analyses.markers.analysis import Markers
 from .._core.arguments import validate_choice, validate_integer, validate_list
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_analysis
+from .._summary.result import open_analysis
 from . import _style
 from ._labels import append_scope, list_caveats, measure_width, truncate_text
 from ._layout import Panel, PlotResult, draw_figure, show_or_return

@@ -9,10 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.colors import Colormap, LinearSegmentedColormap
 from scipy.optimize import isotonic_regression
 
-from .._analysis.flow import build_pair_table
-from .._analysis.run_tables import build_between_runs_table, select_perturbations
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_result
+from .._results.tables import build_between_runs_table, build_pair_table, select_perturbations
+from .._summary.result import open_result
 from .._text.names import format_perturbation, format_run
 from ._labels import (
     RUN_SCORE_LABELS,

@@ -13,16 +13,14 @@ from matplotlib.patches import Patch
 from matplotlib.ticker import MaxNLocator
 
 from .._analyses.boundaries.analysis import BoundaryAnalysis
+from .._analyses.boundaries.density import MAX_DENSITY_RATIO
 from .._analyses.boundaries.evidence import Evidence
 from .._analyses.boundaries.merging import MIN_COCLUSTERING, Merging
-from .._analysis.boundaries import MAX_DENSITY_RATIO
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.recovery import MIN_RECOVERY, RecoveryThresholds
 from .._core.arguments import validate_choice, validate_proportion
 from .._core.messages import format_count
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_result
-from .._summary.result import ResultSummary
+from .._results.recovery import MIN_JACCARD, MIN_RECOVERY, RecoveryThresholds
+from .._summary.result import ResultSummary, open_result
 from .._text.names import truncate_text
 from . import _style
 from ._labels import list_caveats, truncate_names

@@ -5,11 +5,9 @@ from dataclasses import replace
 from anndata import AnnData
 from matplotlib.axes import Axes
 
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.recovery import MIN_RECOVERY, RecoveryThresholds
 from .._input.accessors import SlotKey, accept_accessors
-from .._summary.opening import open_result
-from .._summary.result import ResultSummary
+from .._results.recovery import MIN_JACCARD, MIN_RECOVERY, RecoveryThresholds
+from .._summary.result import ResultSummary, open_result
 from ._agreement import create_agreement_panel
 from ._clusters import RecoveryChart, list_worst_clusters
 from ._data import find_embedding, read_cluster_colours

@@ -10,13 +10,13 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.patches import Patch
 
-from .._analysis.result import Result
 from .._core.arguments import validate_choice
 from .._core.labels import Labels
 from .._core.states import CELL_SCORES
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.columns import read_labels
-from .._summary.opening import open_result
+from .._results.result import Result
+from .._summary.result import open_result
 from .._text.names import format_perturbation, format_run
 from . import _style
 from ._labels import SCORE_LABELS, append_scope, format_reference, list_caveats, truncate_names

@@ -7,17 +7,19 @@ from dataclasses import replace
 from anndata import AnnData
 
 from .._analyses.boundaries.analysis import BoundaryAnalysis
-from .._analyses.boundaries.evidence import add_split_tests
-from .._analyses.boundaries.inputs import (
+from .._analyses.boundaries.artefacts import read_covariates
+from .._analyses.boundaries.density import check_cluster_count, count_pairs
+from .._analyses.boundaries.evidence import (
     SampledExpression,
-    read_covariates,
+    SplitSettings,
+    add_split_tests,
+    build_entry,
+    digest_recipe,
+    encode_clusters,
     read_sampled_expression,
 )
-from .._analyses.boundaries.stored import SplitSettings, build_entry, digest_recipe, encode_clusters
 from .._analyses.interface import AnalysisContext
 from .._analyses.storage import add_bookkeeping
-from .._analysis.boundaries import ClusteredGeometry, check_cluster_count, count_pairs
-from .._analysis.result import Result
 from .._core.arguments import Seed, validate_list, validate_seed, validate_string
 from .._core.recipe import Recipe, build_recipe
 from .._core.states import ResultType
@@ -25,13 +27,14 @@ from .._core.threads import resolve_thread_count
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.columns import read_labels
 from .._input.counts import list_expression_sources
-from .._input.geometry import read_recipe_geometry
+from .._input.geometry import ClusteredGeometry, read_recipe_geometry
 from .._input.representations import list_clustering_representations, list_representations
 from .._io.commit import check_slots_free, check_writable_adata, commit_result, validate_key
 from .._io.fingerprints import compute_fingerprints
 from .._io.layout import list_result_keys
 from .._io.results import read_result
 from .._io.schema import escape_key, format_default_key
+from .._results.result import Result
 from .._runs.reference import Reference
 from ._recipe import resolve_neighbor_parameters
 

@@ -5,9 +5,6 @@ from collections.abc import Iterable
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.result import Result
-from .._analysis.resume import select_reusable_runs
-from .._analysis.scoring import add_external_partitions
 from .._core.states import Reproduction
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.clustering import read_clustering_inputs
@@ -18,6 +15,9 @@ from .._io.references import load_reference, load_stated_steps
 from .._io.results import read_previous_result
 from .._io.saving import save_result
 from .._reference.steps import infer_steps
+from .._results.result import Result
+from .._results.resume import select_reusable_runs
+from .._results.scoring import add_external_partitions
 from .._runs.reference import Reference, make_step
 from ._docs import with_shared_docs
 from ._options import resolve_key, validate_name, validate_store

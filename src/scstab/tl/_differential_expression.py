@@ -25,7 +25,7 @@ from .._input.expression import (
     read_var,
 )
 from .._io.commit import check_writable_adata
-from .._summary.opening import open_result
+from .._summary.result import open_result
 
 
 @accept_accessors

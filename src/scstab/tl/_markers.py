@@ -10,7 +10,7 @@ from .._core.threads import resolve_thread_count
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.expression import map_gene_symbols, read_var
 from .._io.commit import check_writable_adata
-from .._summary.opening import open_result
+from .._summary.result import open_result
 
 
 @accept_accessors

@@ -6,8 +6,6 @@ from dataclasses import replace
 
 from anndata import AnnData
 
-from .._analysis.perturb import RunSettings, assign_unique_run_names, run_perturbations
-from .._analysis.resume import select_reusable_runs
 from .._core.errors import UnsupportedError
 from .._core.messages import emit_warning, join_words, logger
 from .._core.names import slugify
@@ -20,6 +18,8 @@ from .._io.commit import check_writable_adata
 from .._io.results import read_previous_result
 from .._io.saving import check_result_slots_free, save_result
 from .._reference.recover import ResolvedRecipe
+from .._results.perturb import RunSettings, assign_unique_run_names, run_perturbations
+from .._results.resume import select_reusable_runs
 from .._runs.runs import Plan
 from ._boundaries import add_boundaries
 from ._options import Options, resolve_key

@@ -9,8 +9,6 @@ from typing import Any, Literal
 import pandas as pd
 from anndata import AnnData
 
-from .._analysis.outcomes import MIN_JACCARD
-from .._analysis.recovery import MIN_RECOVERY, RecoveryThresholds
 from .._core.arguments import (
     Seed,
     validate_choice,
@@ -35,6 +33,7 @@ from .._io.saving import resolve_store
 from .._io.schema import format_partitions_key
 from .._io.slots import read_setting
 from .._reference.context import validate_restriction, validate_stated_parameters
+from .._results.recovery import MIN_JACCARD, MIN_RECOVERY, RecoveryThresholds
 from .._runs.runs import check_run_count
 from .._runs.subsamples import SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT
 from .._search.execution import (

@@ -3,8 +3,6 @@
 import numpy as np
 from anndata import AnnData
 
-from .._analysis.embedding import SNC_MEASURES, SncSettings, score_embedding
-from .._analysis.snc import sample_cells
 from .._core.arguments import Seed, validate_integer, validate_seed
 from .._core.messages import logger
 from .._core.recipe import build_recipe
@@ -15,6 +13,7 @@ from .._io.commit import check_slots_free, check_writable_adata, commit_result, 
 from .._io.fingerprints import compute_fingerprints
 from .._io.schema import format_column, format_snc_key
 from .._reference.context import validate_stated_parameters
+from .._results.snc import SNC_MEASURES, SncSettings, sample_cells, score_embedding
 from ..metrics._snc import (
     MIN_SNC_POINTS,
     WALK_RATIO,

@@ -6,12 +6,8 @@ from typing import Self, cast
 
 import pandas as pd
 
-from ..._analysis.boundaries import (
-    MAX_DENSITY_RATIO,
-)
 from ..._core.messages import format_count, join_words
 from ..._io.schema import BOUNDARY_COLUMNS, BOUNDARY_PARAMS
-from ..._text.columns import Column, Record
 from ..._text.names import (
     NameFormatter,
     format_group,
@@ -20,8 +16,12 @@ from ..._text.names import (
     format_share,
     truncate_text,
 )
+from ..._text.tables import Column, Record
 from ..interface import Analysis, AnalysisContext, ReportSection, TableView
 from .clusters import ClusterEvidence
+from .density import (
+    MAX_DENSITY_RATIO,
+)
 from .evidence import ALPHA, Evidence
 
 _MAX_LIST_LENGTH, _MAX_DESCRIBED_ARTEFACTS = 3, 2

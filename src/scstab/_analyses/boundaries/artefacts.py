@@ -7,16 +7,36 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
 from scipy.special import binom
 from scipy.stats import hypergeom
 
-from ..._analysis.boundaries import build_indicator_matrix
-from ..._core.labels import Labels
+from ..._core.labels import Labels, encode_labels
+from ..._input.columns import list_user_columns, read_qc_column
+from ..._input.design import read_samples
+from ..._io.slots import read_column
 from ..._text.names import format_list, format_share, truncate_text
+from .density import build_indicator_matrix
 
 type CovariateKind = Literal["sample", "category", "flag", "number"]
 type Direction = Literal["high", "low", "either"]
 
+SAMPLE_COLUMNS = ("sample", "sample_id", "donor", "donor_id", "patient", "batch", "orig.ident")
+QC_COLUMNS: dict[Direction, tuple[str, ...]] = {
+    "low": (
+        *("total_counts", "n_counts", "ncount_rna", "numi"),
+        *("n_genes_by_counts", "n_genes", "nfeature_rna", "ngene", "ngenes"),
+    ),
+    "high": (
+        *("pct_counts_mt", "pct_counts_mito", "percent_mito", "percent.mt", "percent.mito"),
+        *("doublet_score", "predicted_doublet", "scdblfinder.score", "s_score", "g2m_score"),
+        *("s.score", "g2m.score"),
+    ),
+    "either": ("scdblfinder.class", "phase"),
+}
+"""scanpy's and Seurat's usual names in lower case, by the values that suggest an artefact."""
+
+_DIRECTIONS = {name: direction for direction, names in QC_COLUMNS.items() for name in names}
 _MIN_DIFFERENCE: dict[CovariateKind, float] = {
     "sample": 0.5,
     "category": 0.5,
@@ -171,3 +191,38 @@ def screen_clusters(covariates: Sequence[Covariate], adjacency: np.ndarray) -> d
 
 def _format_number(value: float) -> str:
     return f"{value:,.0f}" if abs(value) >= 100 else f"{value:.3g}"
+
+
+def read_covariates(
+    adata: AnnData,
+    labels: Labels,
+    sample: str | None,
+    qc: Sequence[str],
+    batch_columns: Sequence[str] = (),
+    labels_name: str | None = None,
+) -> list[Covariate]:
+    """Return ``sample`` or else the usual sample columns, the batches, ``qc``, and the usual QC."""
+    columns = list_user_columns(adata)
+    known_names = {*SAMPLE_COLUMNS, *_DIRECTIONS, *map(str.lower, batch_columns)}
+    found = [name for name in columns if name.lower() in known_names and name != labels_name]
+    usual = [name for key in SAMPLE_COLUMNS for name in found if name.lower() == key]
+    batches = [name for name in batch_columns if name in found]
+    samples = dict.fromkeys([*batches, *usual] if sample is None else [sample, *batches])
+    covariates = []
+    for name in samples:
+        is_stated = name == sample
+        levels = read_samples(adata, name) if is_stated else encode_labels(read_column(adata, name))
+        if is_stated or len(levels.names) > 1:
+            covariates.append(Covariate(name, "sample", levels.codes, levels.names, labels))
+    qc_names = dict.fromkeys([*qc, *(name for name in found if name.lower() in _DIRECTIONS)])
+    return [*covariates, *(_read_qc_covariate(adata, name, labels) for name in qc_names)]
+
+
+def _read_qc_covariate(adata: AnnData, name: str, labels: Labels) -> Covariate:
+    column = read_qc_column(adata, name)
+    if isinstance(column, np.ndarray):
+        return Covariate(
+            name, "number", column, (), labels, _DIRECTIONS.get(name.lower(), "either")
+        )
+    is_flag = set(column.names) <= {"True", "False"}
+    return Covariate(name, "flag" if is_flag else "category", column.codes, column.names, labels)

@@ -10,26 +10,36 @@ from typing import Literal, NamedTuple, cast
 import numpy as np
 import pandas as pd
 
-from ..._analysis.boundaries import (
-    MAX_BOUNDARY_CLUSTERS,
-    PAIR_COLUMNS,
-    build_pair_mask,
-    count_pairs,
-)
 from ..._core.arguments import validate_list, validate_string
 from ..._core.errors import UnsupportedError
 from ..._core.labels import Labels
 from ..._core.messages import join_words
 from ..._core.states import Reproduction
 from ..._input.geometry import read_geometry
-from ..._text.columns import Record
 from ..._text.names import (
     truncate_text,
 )
+from ..._text.tables import Record
 from ..interface import AnalysisContext
-from .artefacts import Artefact, Covariate, screen_clusters
-from .evidence import TABLE_COLUMNS, Evidence, add_split_tests, classify_evidence
-from .inputs import read_covariates, read_sampled_expression
+from .artefacts import Artefact, Covariate, read_covariates, screen_clusters
+from .density import (
+    MAX_BOUNDARY_CLUSTERS,
+    PAIR_COLUMNS,
+    build_pair_mask,
+    check_cluster_count,
+    count_pairs,
+)
+from .evidence import (
+    TABLE_COLUMNS,
+    Entry,
+    Evidence,
+    SplitSettings,
+    add_split_tests,
+    classify_evidence,
+    digest_covariates,
+    find_entry,
+    read_sampled_expression,
+)
 from .merging import (
     MIN_COCLUSTERING,
     JoinConstraint,
@@ -38,7 +48,6 @@ from .merging import (
     compute_mixing_rates,
     join_clusters,
 )
-from .stored import Entry, SplitSettings, digest_covariates, find_entry
 
 type Action = Literal["keep", "merge", "merge unless", "check"]
 
@@ -101,6 +110,7 @@ class ClusterEvidence:
         if self._entry is not None:
             return self._entry["table"][list(PAIR_COLUMNS)], ""
         try:
+            check_cluster_count(self.labels)
             geometry = read_geometry(self.context.adata, self.context.result)
         except UnsupportedError as reason:
             return pd.DataFrame(columns=PAIR_COLUMNS, dtype=int), str(reason)

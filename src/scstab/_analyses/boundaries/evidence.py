@@ -1,19 +1,49 @@
-"""Test every boundary, and derive its evidence from the stored values."""
+"""Test every boundary, store the tests, and derive the evidence from the stored values."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from enum import StrEnum
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
+from anndata import AnnData
+from scipy import sparse
 from scipy.stats import false_discovery_control
 
-from ..._analysis.boundaries import judge_separation
-from ..._core.labels import Labels
-from ..._core.states import Separation
+from ..._core.arrays import compute_digest, load_dense, load_into_memory
+from ..._core.errors import UnsupportedError
+from ..._core.labels import Labels, encode_labels
+from ..._core.messages import quote_names
+from ..._core.staleness import Staleness
+from ..._core.states import ResultType, Separation
 from ..._core.threads import map_in_threads
+from ..._input.counts import (
+    SAMPLED_CELL_COUNT,
+    are_counts,
+    format_source_name,
+    list_expression_sources,
+)
+from ..._input.expression import (
+    ExpressionSource,
+    make_gene_names,
+    map_gene_symbols,
+    read_var,
+    restore_zeros,
+)
+from ..._io.entries import open_entry, read_entry
+from ..._io.fingerprints import check_staleness
+from ..._io.layout import list_result_keys
+from ..._io.slots import read_column, read_setting
+from ..._results.result import Result
 from .artefacts import Covariate
-from .inputs import SampledExpression
-from .split_test import ClusterExpression, rank_differing_genes, run_split_test
+from .density import judge_separation
+from .split_test import (
+    MAX_CELLS_PER_CLUSTER,
+    ClusterExpression,
+    estimate_depths,
+    rank_differing_genes,
+    run_split_test,
+)
 
 ALPHA = 0.05
 
@@ -127,3 +157,148 @@ def _control_fdr(p_values: pd.Series) -> np.ndarray:
     if (is_tested := ~np.isnan(q_values)).any():
         q_values[is_tested] = false_discovery_control(q_values[is_tested])
     return q_values
+
+
+_MAX_LOG_VALUE = 50
+
+
+class SampledExpression(NamedTuple):
+    """The log-normalised expression of up to ``MAX_CELLS_PER_CLUSTER`` cells of each cluster."""
+
+    cells: np.ndarray
+    values: sparse.csr_matrix
+    depths: np.ndarray
+    gene_names: np.ndarray
+
+
+def read_sampled_expression(
+    adata: AnnData, labels: Labels, layer: str | None, gene_symbols: str | None, seed: int
+) -> SampledExpression:
+    source, matrix = _select_source(adata, layer)
+    shuffled = np.random.default_rng(seed).permutation(np.flatnonzero(labels.codes >= 0))
+    ranks = pd.Series(shuffled).groupby(labels.codes[shuffled]).cumcount()
+    cells = np.sort(shuffled[ranks < MAX_CELLS_PER_CLUSTER])
+    loaded = load_into_memory(matrix[cells]).astype(np.float32, copy=False)
+    values = sparse.csr_matrix(loaded if sparse.issparse(loaded) else restore_zeros(loaded))
+    if not np.isfinite(values.data).all():
+        raise UnsupportedError(f"{source} has NaN or infinity. Replace those values.")
+    values.eliminate_zeros()
+    is_scaled = loaded.min() < 0
+    if are_counts(values):
+        totals = np.asarray(values.sum(axis=1)).ravel().clip(1)
+        values.data *= np.repeat(np.median(totals) / totals, np.diff(values.indptr))
+        values = values.log1p()
+    elif not is_scaled and values.max() > _MAX_LOG_VALUE:
+        values = values.log1p()
+    var = read_var(adata, source)
+    names = make_gene_names(var) if gene_symbols is None else map_gene_symbols(var, gene_symbols)
+    return SampledExpression(
+        cells, values, estimate_depths(values, is_scaled=is_scaled), np.asarray(names, object)
+    )
+
+
+def _select_source(adata: AnnData, layer: str | None) -> tuple[ExpressionSource, Any]:
+    """Prefer values that are not centred, then ``.X`` and ``.raw`` to a layer, then more genes."""
+    matrices = list_expression_sources(adata)
+    layers = [ExpressionSource(name, False) for name in adata.layers if name]
+    if layer is not None and (layer, False) not in layers:
+        raise ValueError(
+            f"layer={layer!r} does not exist. Choose from "
+            f"{quote_names([source.layer for source in layers])}."
+        )
+    sources = [ExpressionSource(layer, False)]
+    if layer is None:
+        sources += [ExpressionSource(None, True), *layers]
+    names = {source: format_source_name(*source) for source in sources}
+    stored = {source: matrices[name] for source, name in names.items() if name in matrices}
+    if not stored:
+        raise UnsupportedError("There is no expression. Put counts or log values into .X.")
+
+    def rank_source(source: ExpressionSource) -> tuple[bool, bool, int]:
+        is_centred = load_dense(stored[source][:SAMPLED_CELL_COUNT]).min() < 0
+        return is_centred, source.layer is not None, -stored[source].shape[1]
+
+    best = min(stored, key=rank_source)
+    return best, stored[best]
+
+
+type Entry = Mapping[str, Any]
+
+
+class SplitSettings(NamedTuple):
+    """The arguments of ``tl.boundaries``."""
+
+    sample: str | None = None
+    qc: Sequence[str] = ()
+    layer: str | None = None
+    gene_symbols: str | None = None
+    random_state: int = 0
+
+    @classmethod
+    def from_entry(cls, entry: Entry, adata: AnnData) -> SplitSettings:
+        """Return the stored settings, less the columns and the layer that no longer exist."""
+        params = entry["params"]
+
+        def read_key(name: str, keys: Container[str]) -> str | None:
+            return key if (key := read_setting(params, name)) and key in keys else None
+
+        return cls(
+            read_key("sample", adata.obs.columns),
+            [name for name in map(str, params.get("qc", ())) if name in adata.obs.columns],
+            read_key("layer", list(filter(None, adata.layers))),
+            read_key("gene_symbols", adata.var.columns),
+            read_setting(params, "random_state"),
+        )
+
+
+def digest_covariates(covariates: Sequence[Covariate]) -> str:
+    ordered = sorted(covariates, key=lambda covariate: covariate.name)
+    return compute_digest(*(part for item in ordered for part in (item.name, item.values)))
+
+
+def build_entry(
+    table: pd.DataFrame, settings: SplitSettings, covariates: Sequence[Covariate]
+) -> dict[str, Any]:
+    params = {
+        name: value for name, value in settings._asdict().items() if value not in (None, [], ())
+    }
+    params["covariates"] = digest_covariates(covariates)
+    texts = table.select_dtypes(exclude="number").columns
+    return {"params": params, "table": table.astype(dict.fromkeys(texts, object)).rename(index=str)}
+
+
+def find_entry(adata: AnnData, result: Result) -> Entry | None:
+    """Return the current tests of the result's labels. Those of ``tl.boundaries`` come first."""
+    keys = list_result_keys(adata, ResultType.BOUNDARIES)
+    entries: list[Entry] = [read_entry(adata, key) for key in keys]
+    candidates = [(entry, entry["params"]["fingerprints"]) for entry in entries]
+    own = result.analyses.get(ResultType.BOUNDARIES)
+    if own is not None and read_setting(own, "recipe") == digest_recipe(result):
+        candidates.append((own, own["fingerprints"]))
+    for entry, fingerprints in candidates:
+        if not check_staleness(adata, fingerprints, scored=result.labels.codes):
+            return entry
+    return None
+
+
+def digest_recipe(result: Result) -> str:
+    """Digest the settings of the geometry, since a stored analysis outlives a change of recipe."""
+    recipe = result.reference.recipe
+    settings = recipe.use_rep, recipe.n_pcs, recipe.metric, recipe.n_neighbors, recipe.obsp
+    return compute_digest(*map(str, settings))
+
+
+def encode_clusters(labels: Labels) -> dict[str, Any]:
+    return {"names": labels.names, "sizes": np.array(list(labels.count_cells().values()))}
+
+
+def open_table(
+    adata: AnnData, key: str, max_density_ratio: float
+) -> tuple[pd.DataFrame, Staleness]:
+    """Return the table of a result of ``tl.boundaries``, and what has changed since."""
+    _, entry, staleness = open_entry(adata, key, ResultType.BOUNDARIES)
+    column, names = read_setting(entry["params"], "reference"), list(map(str, entry["names"]))
+    if not staleness and column in adata.obs.columns:  # the labels may have been renamed
+        names = encode_labels(read_column(adata, column)).names
+    table = classify_evidence(entry["table"], names, np.asarray(entry["sizes"]), max_density_ratio)
+    return table, staleness

@@ -8,14 +8,14 @@ import pandas as pd
 from scipy import sparse
 from scipy.sparse.csgraph import connected_components
 
-from ..._analysis.boundaries import build_indicator_matrix, build_pair_mask, check_cluster_count
-from ..._analysis.recovery import RecoveryThresholds, summarize_recovery
-from ..._analysis.result import Result
 from ..._core.arguments import validate_proportion
 from ..._core.errors import UnsupportedError
 from ..._core.labels import Labels
 from ..._core.states import Separation
+from ..._results.recovery import RecoveryThresholds, summarize_recovery
+from ..._results.result import Result
 from ...metrics._contingency import ContingencyTable
+from .density import build_indicator_matrix, build_pair_mask, check_cluster_count
 
 MIN_COCLUSTERING = 0.15
 """Low, because the runs divide an overclustered population elsewhere, which dilutes each pair."""

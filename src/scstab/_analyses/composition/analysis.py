@@ -7,24 +7,24 @@ from typing import NamedTuple, Self
 import numpy as np
 import pandas as pd
 
-from ..._analysis.matching import find_unrecovered
-from ..._analysis.result import Result
-from ..._analysis.run_sets import (
-    RunSets,
-    build_per_run_table,
-    build_run_sets,
-    compute_median,
-    compute_rate,
-    count_runs,
-)
 from ..._core.arguments import validate_proportion
 from ..._core.messages import format_count, join_words
 from ..._core.names import get_function_name
 from ..._input.design import Design, read_design
-from ..._text.columns import Column, format_ratio_of_tested_runs, format_value
+from ..._results.recovery import compute_median
+from ..._results.result import Result
 from ..._text.names import NameFormatter, describe_scored_cells, format_list, truncate_text
+from ..._text.tables import Column, format_ratio_of_tested_runs, format_value
 from ..boundaries.analysis import load_boundaries
 from ..interface import Analysis, AnalysisContext, ReportSection, TableView
+from ..runs import (
+    RunSets,
+    build_per_run_table,
+    build_run_sets,
+    compute_rate,
+    count_runs,
+    find_unrecovered,
+)
 from .shares import DEFAULT_TEST, Outcomes, Test, rerun_composition
 
 

@@ -6,12 +6,11 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 
-from ..._analysis.matching import MatchedPartition, match_reference, match_run
-from ..._analysis.result import Result
-from ..._analysis.run_sets import adjust_p_values
 from ..._core.messages import emit_warning, format_count
 from ..._core.threads import split_range
 from ..._input.design import Design, ModelMatrices
+from ..._results.result import Result
+from ..runs import MatchedPartition, adjust_p_values, match_reference, match_run
 from .quasibinomial import compute_fold_interval, fit_quasibinomial, predict_mean_shares
 
 DEFAULT_TEST = "quasibinomial"

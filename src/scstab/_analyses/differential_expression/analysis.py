@@ -8,14 +8,14 @@ from typing import Any, Literal, Self
 import numpy as np
 import pandas as pd
 
-from ..._analysis.run_sets import RunSets, adjust_p_values, build_per_run_table
 from ..._core.messages import format_count
 from ..._core.names import get_function_name
 from ..._input.design import Design
 from ..._input.expression import ExpressionSource, apply_gene_symbols, read_var
-from ..._text.columns import Column, format_ratio
 from ..._text.names import NameFormatter, format_list, format_share, pluralize, truncate_text
+from ..._text.tables import Column, format_ratio
 from ..interface import Analysis, AnalysisContext, ReportSection, TableView
+from ..runs import RunSets, adjust_p_values, build_per_run_table
 from ..storage import read_analysis
 from .pseudobulk import GENE_ARRAYS, MAX_PRIOR_DFS, RUN_ARRAYS, PseudobulkTest
 

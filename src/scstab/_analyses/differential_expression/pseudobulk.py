@@ -8,15 +8,21 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
-from ..._analysis.matching import MatchedPartition, find_unrecovered, match_run
-from ..._analysis.recovery import Recovery
-from ..._analysis.result import Result
-from ..._analysis.run_sets import RunSets, adjust_p_values, build_run_sets
 from ..._core.labels import Labels
 from ..._core.messages import format_count
 from ..._core.threads import map_in_threads
 from ..._input.design import MIN_SAMPLES_PER_GROUP, Design, ModelMatrices
+from ..._results.recovery import Recovery
+from ..._results.result import Result
 from ...metrics._contingency import map_to_majority
+from ..runs import (
+    MatchedPartition,
+    RunSets,
+    adjust_p_values,
+    build_run_sets,
+    find_unrecovered,
+    match_run,
+)
 from ..storage import add_cluster_codes
 from .voom import MIN_TOTAL_COUNT, fit_voom, select_genes
 

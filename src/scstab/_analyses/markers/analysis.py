@@ -6,18 +6,18 @@ from typing import Self
 import numpy as np
 import pandas as pd
 
-from ..._analysis.run_sets import (
+from ..._core.messages import format_count
+from ..._input.expression import ExpressionSource, apply_gene_symbols, read_var
+from ..._results.recovery import compute_median
+from ..._text.names import NameFormatter, format_list, truncate_text
+from ..._text.tables import Column, format_ratio
+from ..interface import Analysis, AnalysisContext, ReportSection, TableView
+from ..runs import (
     RunSets,
     build_per_run_table,
-    compute_median,
     compute_rate,
     count_runs,
 )
-from ..._core.messages import format_count
-from ..._input.expression import ExpressionSource, apply_gene_symbols, read_var
-from ..._text.columns import Column, format_ratio
-from ..._text.names import NameFormatter, format_list, truncate_text
-from ..interface import Analysis, AnalysisContext, ReportSection, TableView
 from ..storage import read_analysis
 from .ranking import MarkerSettings
 

@@ -14,7 +14,7 @@ from .._core.threads import map_in_threads
 from .._runs.reference import Reference
 from .._runs.runs import check_run_count
 from ..metrics._contingency import ClusterMatches, ContingencyTable, map_to_majority
-from .outcomes import build_match_table
+from .recovery import build_match_table
 from .result import PerturbationInfo, Result, build_run_table, merge_results
 
 _ROW_DEFAULTS = {"control": "", "steadiness": np.nan, "cohesiveness": np.nan}

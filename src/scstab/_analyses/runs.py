@@ -1,4 +1,4 @@
-"""The layout that tables with one row per cluster and perturbation share."""
+"""Match each cluster in each run, and tabulate an analysis by perturbation and by run."""
 
 from collections.abc import Callable
 from typing import NamedTuple
@@ -6,16 +6,46 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 
-from .result import Result
+from .._core.labels import Labels
+from .._results.recovery import FAILURE_MODES, Recovery, interleave_tables
+from .._results.result import Result
+from ..metrics._contingency import ContingencyTable
+
+MIN_CLUSTER_SIZE = 2
+
+
+class MatchedPartition(NamedTuple):
+    codes: np.ndarray
+    """Each cell's cluster in the run, or -1 unless both the run and the reference label it."""
+    names: list[str]
+    """The names of the run's clusters."""
+    matches: np.ndarray
+    """The matched cluster of each reference code, or -1."""
+
+
+def match_reference(labels: Labels) -> MatchedPartition:
+    """Return the reference matched to itself."""
+    return MatchedPartition(labels.codes, labels.names, np.arange(len(labels.names)))
+
+
+def match_run(result: Result, run: str) -> MatchedPartition:
+    """Match by the best Jaccard index. A cluster with under two cells in ``run`` has no match."""
+    labels, partition = result.labels, result.get_partition(run)
+    codes = np.where(labels.codes < 0, -1, partition.codes)
+    table = ContingencyTable(labels.codes, codes)
+    matches = table.find_best_matches()
+    matches[table.row_sizes < MIN_CLUSTER_SIZE] = -1
+    return MatchedPartition(codes, list(map(str, partition.categories)), matches)
+
+
+def find_unrecovered(recovery: Recovery) -> np.ndarray:
+    """Return a mask of runs × reference codes, true where the run has a failed outcome."""
+    result = recovery.result
+    columns = recovery.clusters.get_indexer(result.labels.names)
+    return recovery.match_outcomes(result.runs.index, *FAILURE_MODES)[:, columns]
+
 
 GROUPINGS = ("perturbation", "run")
-
-
-def interleave_tables(parts: dict[str, pd.DataFrame], level: str) -> pd.DataFrame:
-    """Concatenate tables with the same index, with their names as its last level, ``level``."""
-    table = pd.concat(parts, names=[level])
-    table = table.reorder_levels([*table.index.names[1:], level])
-    return table.iloc[np.arange(len(table)).reshape(len(parts), -1).T.ravel()]
 
 
 class RunSets(NamedTuple):
@@ -81,14 +111,6 @@ def build_per_run_table(
     rows = pd.MultiIndex.from_frame(entries.assign(run=np.tile(run_sets.runs, len(index))))
     flat = {name: values.T.ravel() for name, values in columns.items()}
     return pd.DataFrame({"perturbation": np.tile(run_sets.perturbation, len(index)), **flat}, rows)
-
-
-def compute_median(values: np.ndarray) -> np.ndarray:
-    """Return the median of each column, ignoring NaN, and without a warning if all are NaN."""
-    ordered, counts = np.sort(values, axis=0), (~np.isnan(values)).sum(axis=0)
-    ordered = np.vstack([ordered, np.full(values.shape[1], np.nan)])  # the median of no values
-    columns = np.arange(values.shape[1])
-    return (ordered[(counts - 1) // 2, columns] + ordered[counts // 2, columns]) / 2
 
 
 def adjust_p_values(p: np.ndarray) -> np.ndarray:

@@ -1,6 +1,6 @@
 """The one definition of recovery, for clusters, annotations, merged groups and the sweep."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import NamedTuple
@@ -9,11 +9,58 @@ import numpy as np
 import pandas as pd
 
 from .._core.arguments import validate_proportion
+from .._core.labels import Labels
 from .._core.messages import format_count
 from .._core.states import Cause, Coordinates, Outcome, PerturbationKind, Reproduction
-from .outcomes import MIN_JACCARD, OUTCOME_DTYPE, classify_outcomes
+from ..metrics._contingency import ClusterMatches
 from .result import Result
-from .run_sets import compute_median, interleave_tables
+
+MIN_JACCARD = 0.75
+"""The default Jaccard index from which a cluster is recovered in a run."""
+
+OUTCOME_DTYPE = pd.CategoricalDtype(pd.Index([outcome.value for outcome in Outcome], dtype="str"))
+
+
+def classify_outcomes(matches: pd.DataFrame, min_jaccard: float) -> pd.Categorical:
+    """Return the ``Outcome`` of each row of a table from ``build_match_table``."""
+    conditions = {
+        Outcome.ABSENT: matches["size"] == 0,
+        Outcome.RECOVERED: matches["jaccard"] >= min_jaccard,
+        Outcome.MERGED: matches["joins_partner"],
+        Outcome.SPLIT: matches["partner"].isna(),
+        Outcome.SHIFTED: np.ones(len(matches), bool),
+    }
+    codes = np.select(
+        list(conditions.values()), OUTCOME_DTYPE.categories.get_indexer([*conditions])
+    )
+    return pd.Categorical.from_codes(codes, dtype=OUTCOME_DTYPE)
+
+
+def build_match_table(
+    labels: Labels, matches: Mapping[str, ClusterMatches], n_present: Mapping[str, np.ndarray]
+) -> pd.DataFrame:
+    """Return one row per run and reference cluster.
+
+    ``n_present`` counts the cluster's cells that a run received, and ``size`` those it labelled.
+    """
+    clusters, codes = pd.Index(labels.order, dtype="str"), labels.get_ordered_codes()
+    runs = pd.Index(list(matches), dtype="str")
+    columns = {
+        field: np.concatenate([getattr(matches[run], field)[codes] for run in runs])
+        for field in ClusterMatches._fields
+    }
+    position_by_code = np.append(clusters.get_indexer(labels.names), -1)
+    table = pd.DataFrame(
+        {
+            "run": pd.Categorical.from_codes(np.arange(len(runs)).repeat(len(codes)), runs),
+            "cluster": pd.Categorical.from_codes(np.tile(range(len(codes)), len(runs)), clusters),
+            **columns,
+            "partner": pd.Categorical.from_codes(position_by_code[columns["partner"]], clusters),
+            "n_present": np.concatenate([n_present[run][codes] for run in runs]),
+        }
+    )
+    return table.assign(outcome=classify_outcomes(table, MIN_JACCARD))
+
 
 MIN_RECOVERY = 0.8
 MARGIN = 0.25
@@ -302,3 +349,18 @@ class Recovery:
             )
             for row, column in np.argwhere(is_dependent)
         ]
+
+
+def interleave_tables(parts: dict[str, pd.DataFrame], level: str) -> pd.DataFrame:
+    """Concatenate tables with the same index, with their names as its last level, ``level``."""
+    table = pd.concat(parts, names=[level])
+    table = table.reorder_levels([*table.index.names[1:], level])
+    return table.iloc[np.arange(len(table)).reshape(len(parts), -1).T.ravel()]
+
+
+def compute_median(values: np.ndarray) -> np.ndarray:
+    """Return the median of each column, ignoring NaN, and without a warning if all are NaN."""
+    ordered, counts = np.sort(values, axis=0), (~np.isnan(values)).sum(axis=0)
+    ordered = np.vstack([ordered, np.full(values.shape[1], np.nan)])  # the median of no values
+    columns = np.arange(values.shape[1])
+    return (ordered[(counts - 1) // 2, columns] + ordered[counts // 2, columns]) / 2

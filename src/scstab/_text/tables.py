@@ -1,6 +1,8 @@
-"""The columns of a table for readers: a heading, and the text of each cell."""
+"""The cells of a table as text: for readers, and for spreadsheets."""
 
-from collections.abc import Callable
+import csv
+import io
+from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 type Record = dict[str, Any]
@@ -39,3 +41,28 @@ class Column(NamedTuple):
 def format_ratio_of_tested_runs(count: int, n_runs: int, n_absent: int) -> str:
     untested = f" ({n_absent:,} not testable)" if n_absent else ""
     return format_ratio(count, n_runs) + untested
+
+
+_FORMULA_PREFIXES = ("=", "+", "-", "@", "\t", "\r")
+
+
+def format_field(value: object) -> object:
+    """Join a list or a dict with semicolons, and prefix a quote to a spreadsheet formula.
+
+    ``"-1"`` is only a number, and is not quoted.
+    """
+    if isinstance(value, dict):
+        value = [f"{key}: {item}" for key, item in value.items()]
+    if isinstance(value, list | tuple):
+        value = "; ".join(map(str, value))
+    if not isinstance(value, str) or not value.startswith(_FORMULA_PREFIXES):
+        return value
+    is_signed_integer = value[0] in "+-" and value[1:].isdecimal()
+    return value if is_signed_integer else f"'{value}"
+
+
+def format_csv_line(values: Iterable[object]) -> str:
+    """Return one row without a line terminator. ``None`` is an empty field."""
+    buffer = io.StringIO()
+    csv.writer(buffer).writerow(map(format_field, values))
+    return buffer.getvalue().removesuffix("\r\n")

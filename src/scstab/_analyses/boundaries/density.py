@@ -1,16 +1,17 @@
 """Which clusters are adjacent, and whether a density minimum separates them."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.special import xlogy
 
-from .._core.errors import UnsupportedError
-from .._core.labels import Labels
-from .._core.states import Separation
-from .._kernels.principal_components import compute_pca
-from .density import ClusterMoments, DensityMinimum, find_density_minimum, project_on_discriminant
+from ..._core.errors import UnsupportedError
+from ..._core.labels import Labels
+from ..._core.states import Separation
+from ..._input.geometry import ClusteredGeometry
+from ..._kernels.principal_components import compute_pca
 
 MAX_DENSITY_RATIO = 0.6
 MAX_BOUNDARY_CLUSTERS = 500
@@ -20,23 +21,6 @@ _MIN_Z_SCORE, _MIN_Z_SCORE_OF_ALL_BORDER_CELLS = 3, 3.5
 _MIN_CELLS_TO_FIT, _MIN_CELLS_TO_DISMISS = 5, 15
 _MAX_DIMENSIONS = 100
 PAIR_COLUMNS = ("first", "second", "connectivity", "n_between", "n_side")
-
-
-class ClusteredGeometry(NamedTuple):
-    """The input of the reference's clustering."""
-
-    coordinates: np.ndarray
-    """Euclidean, whatever the recipe's metric."""
-    graph: sparse.csr_matrix
-
-
-class Boundaries(NamedTuple):
-    table: pd.DataFrame
-    """One row per pair of adjacent clusters, with the codes ``first`` and ``second``."""
-
-    def build_adjacency(self, labels: Labels, *verdicts: Separation) -> np.ndarray:
-        """Return clusters × clusters, by code: whether the pair has one of ``verdicts``."""
-        return build_pair_mask(labels, self.table[self.table["verdict"].isin(verdicts)])
 
 
 def build_pair_mask(labels: Labels, pairs: pd.DataFrame) -> np.ndarray:
@@ -64,9 +48,9 @@ def build_indicator_matrix(codes: np.ndarray, code_count: int) -> sparse.csr_mat
 
 def measure_boundaries(
     labels: Labels, geometry: ClusteredGeometry, max_density_ratio: float = MAX_DENSITY_RATIO
-) -> Boundaries:
+) -> pd.DataFrame:
     sizes = np.array(list(labels.count_cells().values()))
-    return Boundaries(judge_separation(count_pairs(labels, geometry), sizes, max_density_ratio))
+    return judge_separation(count_pairs(labels, geometry), sizes, max_density_ratio)
 
 
 def count_pairs(labels: Labels, geometry: ClusteredGeometry) -> pd.DataFrame:
@@ -172,3 +156,97 @@ def _count_between(
     thresholds = _MIN_Z_SCORE, _MIN_Z_SCORE_OF_ALL_BORDER_CELLS
     significant = [item for item, z in zip(minima, thresholds, strict=True) if item.z_score > z]
     return min(significant, key=lambda minimum: minimum.upper_ratio, default=minima[0])
+
+
+_SHRINKAGE = 0.1
+_BIN_WIDTH = 0.025
+_BINS_BETWEEN_MEANS, _BINS_OUTSIDE = 40, 40
+_WINDOW_BINS = (12, 16, 24)
+"""0.3 to 0.6 of the distance between the means. Narrower ones detect sampling noise."""
+
+
+class ClusterMoments(NamedTuple):
+    mean: np.ndarray
+    residuals: np.ndarray
+    scatter: np.ndarray
+
+    @classmethod
+    def fit(cls, coordinates: np.ndarray) -> ClusterMoments:
+        mean = coordinates.mean(axis=0, dtype=np.float64).astype(coordinates.dtype)
+        residuals = coordinates - mean
+        return cls(mean, residuals, residuals.T @ residuals)
+
+
+class DensityMinimum(NamedTuple):
+    """The cell counts of two windows of equal width, or arrays of such counts."""
+
+    middle: Any
+    side: Any
+    """The smaller of the highest counts on the left and on the right."""
+
+    @property
+    def ratio(self) -> Any:
+        return self.middle / np.where(self.side, self.side, np.nan)
+
+    @property
+    def upper_ratio(self) -> Any:
+        """The ratio plus one standard error, since the lowest of many windows is biased low."""
+        return self.ratio * np.exp(np.sqrt(1 / (self.middle + 0.5) + 1 / (self.side + 0.5)))
+
+    @property
+    def z_score(self) -> Any:
+        """The signed root deviance of two Poisson counts, which is also valid for zero."""
+        middle, side, total = self.middle, self.side, self.middle + self.side
+        deviance = 2 * (xlogy(side, side) + xlogy(middle, middle) - xlogy(total, total / 2))
+        return np.sign(side - middle) * np.sqrt(np.maximum(deviance, 0))
+
+
+def project_on_discriminant(
+    first: ClusterMoments, second: ClusterMoments, other_coordinates: np.ndarray
+) -> np.ndarray:
+    """Return positions on the shrunken linear discriminant, with the two means at 0 and 1.
+
+    Each cell of the two clusters is projected on the discriminant fitted without it. Otherwise any
+    two sets of cells would look separated in many dimensions.
+    """
+    scatter, shift = first.scatter + second.scatter, second.mean - first.mean
+    ridge = _SHRINKAGE * np.trace(scatter) / len(shift) + 1e-6 * (shift @ shift)
+    precision = np.linalg.inv(scatter + ridge * np.eye(len(shift), dtype=shift.dtype))
+    return np.concatenate(
+        [
+            _project_leave_one_out(first.residuals, shift, precision),
+            1 - _project_leave_one_out(second.residuals, -shift, precision),
+            (other_coordinates - first.mean) @ (precision @ shift) / (shift @ precision @ shift),
+        ]
+    )
+
+
+def _project_leave_one_out(
+    residuals: np.ndarray, shift: np.ndarray, precision: np.ndarray
+) -> np.ndarray:
+    """Remove each cell from its cluster's mean and from the scatter, by Sherman-Morrison."""
+    mean_step = 1 / (len(residuals) - 1)
+    whitened = residuals @ precision
+    leverage, projection = np.einsum("ij,ij->i", whitened, residuals), whitened @ shift
+    adjusted = projection + mean_step * leverage
+    inflation = (1 + mean_step) / (1 - (1 + mean_step) * leverage)
+    distance = shift @ precision @ shift + mean_step * (projection + adjusted)
+    distance += inflation * adjusted**2
+    return (1 + mean_step) * adjusted * (1 + inflation * leverage) / distance
+
+
+def find_density_minimum(positions: np.ndarray) -> DensityMinimum:
+    """Return the window between the means whose count is most significantly below both sides'."""
+    bin_count = _BINS_BETWEEN_MEANS + 2 * _BINS_OUTSIDE
+    edges = (np.arange(bin_count + 1) - _BINS_OUTSIDE) * _BIN_WIDTH
+    cumulative_counts = np.searchsorted(np.sort(positions), edges)
+    candidates = []
+    for width in _WINDOW_BINS:
+        counts = cumulative_counts[width:] - cumulative_counts[:-width]
+        starts = _BINS_OUTSIDE + np.arange(_BINS_BETWEEN_MEANS - width + 1)
+        left = np.maximum.accumulate(counts)[starts - width]
+        right = np.maximum.accumulate(counts[::-1])[::-1][starts + width]
+        candidates.append([counts[starts], np.minimum(left, right)])
+    middle, side = np.concatenate(candidates, axis=1)
+    best = DensityMinimum(middle, side).z_score.argmax()
+    return DensityMinimum(int(middle[best]), int(side[best]))

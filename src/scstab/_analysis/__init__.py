@@ -1,1 +1,0 @@
-"""The analyses, as functions of arrays and plain values. Nothing here reads an AnnData."""

@@ -1,0 +1,1 @@
+"""A stability result, and every computation on it. Nothing here reads an AnnData."""
