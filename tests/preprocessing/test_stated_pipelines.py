@@ -24,7 +24,19 @@ from support import (
 
 import scstab
 from scstab import Pipeline
-from scstab.stages import PCA, Cluster, Function, Harmony, Neighbors, Normalize, Scale, Stage
+from scstab.stages import (
+    PCA,
+    Cluster,
+    Function,
+    Harmony,
+    Neighbors,
+    Normalize,
+    RegressOut,
+    Scale,
+    SelectGenes,
+    Stage,
+    Transform,
+)
 from scstab.stages._base import STAGE_TYPES
 
 STEPS = {"genes": {"n_top_genes": 100}, "scale": {"max_value": 4}}
@@ -227,6 +239,123 @@ def test_function_between_stages_runs_and_must_be_passed_again(tmp_path):
         run_tool("leave_out", loaded)
 
 
+def compress_components(cells):
+    return np.arcsinh(cells.obsm["X_pca"])
+
+
+def compute_components(cells):
+    return sc.pp.pca(cells.X, n_comps=8, svd_solver="arpack")
+
+
+@pytest.fixture(scope="module")
+def function_pipelines():
+    """Objects with their true pipelines, whose function follows the scaling or the PCA."""
+    adata = make_counts()
+    sc.pp.normalize_total(adata, target_sum=1e4)
+    sc.pp.log1p(adata)
+    adata.raw = adata
+    sc.pp.highly_variable_genes(adata, n_top_genes=100)
+    adata = adata[:, adata.var["highly_variable"]].copy()
+    with warnings.catch_warnings(action="ignore"):
+        sc.pp.scale(adata, max_value=4)
+    stages = {"input": scstab.stages.Input("raw.X", "log1p", counts=True)}
+    stages |= {"normalize": Normalize(1e4), "transform": Transform()}
+    stages |= {"select_genes": SelectGenes(100), "scale": Scale(4)}
+    early, late = adata.copy(), adata
+    early.obsm["latent"] = compute_components(early)
+    sc.pp.pca(late, n_comps=8)
+    late.obsm["latent"] = compress_components(late)
+    for cells in (early, late):
+        add_leiden(add_neighbors(cells, use=A.obsm["latent"]))
+    return {
+        "scale": (early, Pipeline(**stages, own=Function(compute_components))),
+        "pca": (late, Pipeline(**stages, pca=PCA(8), own=Function(compress_components))),
+    }
+
+
+@pytest.mark.parametrize("last_stage", ["scale", "pca"])
+def test_true_stages_before_a_function_are_confirmed_without_calling_it(
+    function_pipelines, last_stage
+):
+    adata, pipeline = function_pipelines[last_stage]
+    pipeline = pipeline.replace(own=Function(lambda cells: pytest.fail("called")))
+    saved = scstab.tl.set_reference(adata, pipeline=pipeline, copy=True)
+    assert saved.uns["scstab_references"]["leiden"]["stated_preprocessing"]
+
+
+@pytest.mark.parametrize("last_stage", ["scale", "pca"])
+@pytest.mark.parametrize(
+    ("changes", "first_stage"),
+    [
+        ({"normalize": Normalize(100), "scale": Scale(2)}, "normalize"),
+        ({"normalize": None}, "normalize"),
+        ({"transform": Transform("sqrt")}, "transform"),
+        ({"select_genes": SelectGenes(50), "scale": Scale(2)}, "select_genes"),
+        ({"scale": Scale(2)}, "scale"),
+    ],
+)
+def test_stages_before_a_function_are_refused_at_the_first_wrong_one(
+    function_pipelines, last_stage, changes, first_stage
+):
+    adata, pipeline = function_pipelines[last_stage]
+    with assert_rejected(adata, f"The stage '{first_stage}' contradicts"):
+        scstab.tl.set_reference(adata, pipeline=pipeline.replace(**changes))
+
+
+def test_harmony_before_a_function_is_checked_against_its_stored_output():
+    adata = integrate(make_preprocessed(**STEPS), "donor")
+    pipeline = scstab.get.pipeline(adata).preprocessing
+    pipeline = pipeline.insert("own", Function(compress_components), after="harmony")
+    adata.obsm["latent"] = np.arcsinh(adata.obsm["pca_harmony"])
+    add_leiden(add_neighbors(adata, use=A.obsm["latent"]))
+    with assert_rejected(adata, "'lane'"):
+        scstab.tl.set_reference(adata, pipeline=pipeline.replace(harmony=Harmony("lane")))
+    scstab.tl.set_reference(adata, pipeline=pipeline)
+
+
+def test_replay_overrules_a_matrix_that_was_stored_for_another_purpose():
+    adata = make_preprocessed()
+    roots = sc.AnnData(adata.layers["counts"].sqrt())
+    adata.obsm["latent"] = compute_components(roots)
+    add_leiden(add_neighbors(adata, use=A.obsm["latent"]))
+    pipeline = Pipeline(
+        input=scstab.stages.Input("layers.counts"),
+        transform=Transform("sqrt"),
+        own=Function(compute_components),
+    )
+    run_tool("subsample", adata, pipeline=pipeline)
+    assert scstab.get.summary(adata).loc["subsample", "reproduced"] == "exactly"
+
+
+@pytest.mark.parametrize(
+    "options", [{"n_iterations": -1}, {"random_state": 7}, {"use_weights": False}]
+)
+def test_stated_default_is_checked_against_the_record(adata, options):
+    pipeline = scstab.get.pipeline(add_leiden(adata, **options))
+    (name,) = options
+    with assert_rejected(adata, f"'cluster' contradicts.*{name}="):
+        scstab.tl.set_reference(adata, pipeline=pipeline.replace(cluster=Cluster()))
+    scstab.tl.set_reference(adata, pipeline=pipeline.replace(cluster=Cluster(**options)))
+
+
+@pytest.mark.parametrize(
+    ("name", "stage", "column"),
+    [("harmony", Harmony("lane"), "lane"), ("regress_out", RegressOut(["score"]), "score")],
+)
+def test_column_that_only_varied_runs_read_makes_them_stale(name, stage, column, tmp_path):
+    adata = make_clustered()
+    adata.obs["score"] = np.random.default_rng(0).random(adata.n_obs)
+    scstab.tl.vary(adata, {name: [stage], "cluster.resolution": [1]}, **NO_PROGRESS)
+    adata = write_and_read(adata, tmp_path / "scored.h5ad")
+    run_tool("seed", adata)
+    assert name in scstab.get.summary(adata).index
+    adata.obs[column] = adata.obs[column].array[::-1]
+    with pytest.warns(UserWarning, match=f"stale.*{column}"):
+        scstab.get.summary(adata)
+    run_tool("seed", adata)
+    assert set(scstab.get.summary(adata).index) == {"seed", "cluster.resolution"}
+
+
 def test_functions_build_the_graph_and_edit_the_labels(adata):
     def build_graph(cells, recipe):
         return add_neighbors(cells, use=A.obsm["X_pca"]).obsp["connectivities"]
@@ -395,7 +524,7 @@ def test_runs_of_another_pipeline_with_a_function_are_dropped():
     adata = make_clustered()
     pipeline = scstab.get.pipeline(adata).insert("own", Function(lambda x: x), after="transform")
     with warnings.catch_warnings(action="ignore"):
-        run_tool("subsample", adata, pipeline=pipeline.replace(normalize=Normalize(9000)))
+        run_tool("subsample", adata, pipeline=pipeline.replace(pca=PCA(9)))
     run_tool("leave_out", adata, pipeline=pipeline)
     assert list(scstab.get.summary(adata).index) == ["leave_out_donor"]
 

@@ -27,11 +27,12 @@ from .components import ROUNDING_ERROR, ConfirmedPCA, StoredComponents, has_unco
 from .gene_rules import GeneRule, infer_gene_rule
 from .harmony import check_harmony, infer_harmony
 from .search import Stages, StageSearch, mark_fitted
-from .stored import StoredData, iterate_inputs, load_cells
+from .stored import PCARecord, StoredData, iterate_inputs, load_cells
 
 _MAX_APPROXIMATION_ERROR = 0.2
 """The error of the components after a randomized solver, or after cells were removed."""
 _MAX_DENSE_ENTRIES = 500_000_000
+_PROJECTION_COUNT = 4
 
 
 class Inference(NamedTuple):
@@ -392,17 +393,22 @@ def _check_pca(
             changed = inferred.replace(**{name: pipeline.get(name)})
             if _replay_pca(stored, changed, components) is not None:
                 continue
-        raise ValueError(
-            f"The stage {name!r} contradicts the stored values: {key!r} follows from "
-            f"{inferred.get(name)!r}, not from {pipeline.get(name)!r}. Pass "
-            f"pipeline.replace({name}={inferred.get(name)!r})."
-        )
+        raise _create_contradiction(name, key, inferred.get(name), pipeline.get(name))
     cause = (
         f"They follow from {inferred!r}" if is_comparable else f"No stage is identified: {reason}"
     )
     raise ValueError(
         f"The stage {list(pipeline)[-1]!r} contradicts {key!r}, or an earlier stage or their order "
         f"does. {cause}. Correct the stages, or omit pipeline=."
+    )
+
+
+def _create_contradiction(
+    name: str, slot: str, inferred: Stage | None, stated: Stage | None
+) -> ValueError:
+    return ValueError(
+        f"The stage {name!r} contradicts the stored values: {slot!r} follows from {inferred!r}, "
+        f"not from {stated!r}. Pass pipeline.replace({name}={inferred!r})."
     )
 
 
@@ -438,3 +444,122 @@ def _replay_pca(
     is_known = found.stage.get_source("zero_center") != Source.ASSUMED
     is_same &= pca.zero_center == found.stage.zero_center or not is_known
     return found.is_exact if is_same else None
+
+
+@_try_candidates()
+def check_leading_stages(
+    stored: StoredData, pipeline: Pipeline, use_rep: str | None, n_jobs: int | None = None
+) -> None:
+    """Raise at the first of the stages before a function that an intermediate value contradicts.
+
+    The function may have written any stored value. So one counts against a stage only if other
+    stages reproduce it, and if no other stored value confirms the stage.
+    """
+    _load_reference_cells(stored, pipeline)
+    names = list(pipeline)
+    for stage_type in (Harmony, PCA):
+        if name := next((x for x in names if isinstance(pipeline[x], stage_type)), None):
+            prefix, errors = pipeline.select(names[: names.index(name) + 1]), []
+            for key in _list_possible_outputs(stored, pipeline[name], use_rep):
+                try:
+                    check_preprocessing(stored, prefix, key, n_jobs=n_jobs)
+                    return
+                except ValueError as error:
+                    errors.append(error)
+            if errors:
+                raise errors[0]
+    comparisons = [
+        comparison
+        for slot in stored.matrices
+        for comparison in _compare_matrix(stored, pipeline, slot)
+    ]
+    confirmed = {comparison.name for comparison in comparisons if comparison.is_match}
+    contradictions = [item for item in comparisons if item.name not in confirmed]
+    contradictions += _find_gene_contradictions(stored, pipeline)
+    if contradictions:
+        name, slot, inferred, stated, _ = min(contradictions, key=lambda item: item.position)
+        raise _create_contradiction(name, slot, inferred, stated)
+
+
+def _list_possible_outputs(stored: StoredData, stage: Stage, use_rep: str | None) -> list[str]:
+    """Return the representations that may be the unchanged output of a PCA or of Harmony."""
+    if isinstance(stage, Harmony):
+        others = (key for key in stored.widths if key != use_rep)
+        return [key for key in others if _find_uncorrected(stored, key)[0] != key]
+    return [
+        key
+        for key in stored.widths
+        if stored.read_pca_record(key).zero_center is not None
+        and (key != use_rep or has_uncorrelated_columns(stored.read_coordinates(key)))
+    ]
+
+
+class _Comparison(NamedTuple):
+    """A stated stage, and the one that reproduces a stored value. Either may be omitted."""
+
+    name: str
+    slot: str
+    inferred: Stage | None
+    stated: Stage | None
+    is_match: bool = False
+
+    @property
+    def position(self) -> float:
+        return next(stage.position for stage in (self.inferred, self.stated) if stage)
+
+
+def _compare_matrix(stored: StoredData, pipeline: Pipeline, slot: str) -> Iterator[_Comparison]:
+    """Compare the stages up to the last of a type that also produced the matrix ``slot``."""
+    source, entry = next(iter(pipeline.values())), stored.matrices[slot]
+    assert isinstance(source, Input)
+    names = {x.name: name for name, x in pipeline.items() if not isinstance(x, Input | SelectGenes)}
+    if not names or source.obsm_key or entry.is_counts or (entry.var_indices < 0).any():
+        return
+    # The search for the input of a PCA finds any matrix from its projection on random loadings.
+    vectors = np.zeros((len(entry.var_names), _PROJECTION_COUNT), np.float32)
+    loadings = np.random.default_rng(0).normal(size=(len(entry.var_indices), _PROJECTION_COUNT))
+    vectors[entry.var_indices] = loadings
+    record = PCARecord(ALL_GENES, loadings, None, None)
+    components = StoredComponents((entry.read() @ vectors)[stored.rows], _PROJECTION_COUNT, record)
+    for _, search, stages in _iterate_candidates(stored, components, [source]):
+        if not search.is_match(stages):
+            continue
+        inferred = Pipeline(**{stage.name: stage for stage in search.assign_sources(stages)})
+        last = max(
+            (stage.position for stage in inferred.values() if stage.name in names), default=0
+        )
+        for type_name in dict.fromkeys([*inferred, *names]):
+            name = names.get(type_name, type_name)
+            comparison = _Comparison(name, slot, inferred.get(type_name), pipeline.get(name))
+            if type_name != SelectGenes.name and comparison.position <= last:
+                changed = inferred.replace(**{type_name: comparison.stated})
+                yield comparison._replace(is_match=search.is_match(tuple(changed.values())))
+
+
+def _find_gene_contradictions(stored: StoredData, pipeline: Pipeline) -> Iterator[_Comparison]:
+    """Yield the first selection if it gives no stored list, and another rule gives scanpy's."""
+    names, slot = list(pipeline), "var.highly_variable"
+    name = next((x for x in names if isinstance(pipeline[x], SelectGenes)), "")
+    if not isinstance(stage := pipeline.get(name), SelectGenes) or stage.is_fixed:
+        return
+    cells = pipeline.select(names[: names.index(name)]).apply(
+        _load_reference_cells(stored, pipeline)
+    )
+    if cells.var is None or slot not in cells.var or cells.var[slot].all():
+        return
+    statistics = stage.compute_statistics(cells)
+    for variant in (
+        stage,
+        replace(stage, exclude=(), include=()),
+    ):  # edits may not be stored
+        for _, genes in cells.var.select_dtypes(bool).items():
+            if not variant.find_mismatches(cells, genes.to_numpy(), statistics).any():
+                return
+    unknown = StoredComponents(
+        np.empty((len(stored.rows), 0)), 0, PCARecord(slot, None, None, None)
+    )
+    evidence, expected = _build_evidence(stored, unknown), cells.var[slot].to_numpy()
+    rule = infer_gene_rule(evidence, cells, expected, has_removed_cells=False)
+    # A removal of cells after the selection exchanges genes in both directions.
+    if rule and not (rule.stage.exclude and rule.stage.include):
+        yield _Comparison(name, slot, replace(rule.stage, subset=stage.subset), stage)

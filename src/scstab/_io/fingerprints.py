@@ -8,6 +8,7 @@ from anndata import AnnData
 from scipy import sparse
 
 from .._core.arrays import compute_digest, load_dense, load_into_memory
+from .._core.labels import encode_labels, is_continuous
 from .._core.staleness import Staleness
 from .._runs.reference import Preprocessing
 from ..stages import Input
@@ -16,7 +17,6 @@ from .slots import (
     find_representation,
     has_matrix,
     read_adjacency,
-    read_codes,
     read_column,
     read_setting,
 )
@@ -129,8 +129,12 @@ def digest_preprocessing_inputs(adata: AnnData, preprocessing: Preprocessing) ->
 
 
 def _digest_labels(adata: AnnData, name: str) -> str:
-    codes = read_codes(adata, name)
-    return "" if codes is None else compute_digest(codes)
+    """Digest the partition, or the values of a measurement, whose partition is of single cells."""
+    if name not in adata.obs.columns:
+        return ""
+    if is_continuous(values := read_column(adata, name)):
+        return compute_digest(values.to_numpy(np.float64, na_value=np.nan))
+    return compute_digest(encode_labels(values).codes)
 
 
 def _digest_values(adata: AnnData, name: str) -> str:

@@ -1,6 +1,6 @@
 """Store and load checked recipes, in ``uns["scstab_references"]``."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -119,13 +119,13 @@ def encode_saved_reference(
 
 
 def fingerprint_inputs(
-    adata: AnnData, reference: Reference, *representations: str
+    adata: AnnData, reference: Reference, *representations: str, columns: Iterable[str] = ()
 ) -> dict[str, Any]:
-    """Return the fingerprints of all that the recipe reads, and of other ``representations``."""
+    """Return the fingerprints of what the recipe reads, ``representations`` and ``columns``."""
     recipes = [stored.recipe for stored in reference.list_stored_references()]
     return compute_fingerprints(
         adata,
-        labels=reference.list_columns(),
+        labels=[*reference.list_columns(), *columns],
         graphs=[recipe.obsp for recipe in recipes],
         representations=[*(recipe.use_rep for recipe in recipes), *representations],
     )

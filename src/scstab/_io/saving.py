@@ -77,7 +77,8 @@ def save_result(
         obsm[format_partitions_key(key)] = pd.DataFrame(partitions, adata.obs_names)
 
     alternatives = list_alternative_representations(result, *result.perturbations)
-    fingerprints = fingerprint_inputs(adata, result.reference, *alternatives)
+    columns = [column for info in result.perturbation_info.values() for column in info.columns]
+    fingerprints = fingerprint_inputs(adata, result.reference, *alternatives, columns=columns)
     fingerprints["scored"] = compute_digest(result.labels.codes)
     references = {}
     if checked_reference is not None:

@@ -43,6 +43,7 @@ PERTURBATION_FIELDS: FieldMap = {
     "changed": "changed",
     "held_fixed": "held_fixed",
     "coordinates": "coordinates",
+    "columns": "columns",
     "reproduced": "reproduced",
 }
 RUN_SET_KEYS = ("runs", "perturbation", "perturbations", "controls")

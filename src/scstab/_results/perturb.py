@@ -303,6 +303,7 @@ def _describe_plan(
         _FIXED_FOR_FUNCTIONS if is_function_only else plan.held_fixed,
         get_worst_reproduction(plan_outcomes) if any(plan_outcomes) else "",
         plan.coordinates,
+        sorted({column for run in plan.runs for column in run.pipeline.list_columns()}),
     )
 
 

@@ -1,6 +1,6 @@
 """A stability result as a plain value, and how new runs are added to it."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -45,6 +45,8 @@ class PerturbationInfo(NamedTuple):
     reproduced: str = ""
     """The ``Reproduction`` of its own execution path, or empty if that of the recipe applies."""
     coordinates: str = Coordinates.STORED
+    columns: Sequence[str] = []
+    """The ``.obs`` columns that the stages of its runs read."""
 
 
 def build_run_table(rows: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:

@@ -46,7 +46,7 @@ def select_reusable_runs(
         bare = previous.reference.drop_pipeline()
         previous = replace(previous, reference=bare, skipped={}, seed_control="")
     else:
-        names = _drop_stale_representations(previous, names)
+        names = _drop_stale_perturbations(previous, names)
     if reference.parameters:
         reference, names = _reconcile_preprocessing(
             previous, reference, names, reruns_preprocessing
@@ -62,13 +62,19 @@ def list_alternative_representations(result: Result, *perturbations: str) -> set
     return set(runs["value"][runs["parameter"].isin(["use_rep", "neighbors.use_rep"])])
 
 
-def _drop_stale_representations(previous: Result, names: list[str]) -> list[str]:
-    changed = set(previous.staleness.representations)
-    stale = [name for name in names if list_alternative_representations(previous, name) & changed]
+def _drop_stale_perturbations(previous: Result, names: list[str]) -> list[str]:
+    """Return ``names`` without those whose runs read a changed representation or column."""
+    staleness = previous.staleness
+    stale = [
+        name
+        for name, info in previous.perturbation_info.items()
+        if name in names
+        if list_alternative_representations(previous, name).intersection(staleness.representations)
+        or set(info.columns).intersection(staleness.labels)
+    ]
     if stale:
-        logger.warning(
-            "Dropping %s from %r: a representation has changed.", join_words(stale), previous.key
-        )
+        changed = join_words(staleness.changed_slots)
+        logger.warning("Dropping %s from %r: %s changed.", join_words(stale), previous.key, changed)
     return [name for name in names if name not in stale]
 
 

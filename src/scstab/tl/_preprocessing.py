@@ -1,22 +1,32 @@
 """Resolve a reference's preprocessing: load it, infer it, or check the one that a user states."""
 
 from collections.abc import Sequence
+from itertools import takewhile
 
 from anndata import AnnData
 
 from .._core.messages import emit_warning
 from .._core.states import Source
 from .._execute.dataset import Dataset
-from .._inference.preprocessing import check_preprocessing, infer_preprocessing
+from .._execute.preprocessing import compute_run_coordinates
+from .._inference.preprocessing import (
+    check_leading_stages,
+    check_preprocessing,
+    infer_preprocessing,
+)
 from .._input.columns import read_labels
 from .._input.preprocessing import read_stored_data
 from .._io.fingerprints import digest_preprocessing_inputs
-from .._reference.functions import find_refit_failure
+from .._reference.functions import compute_distance_error, find_refit_failure
 from .._runs.reference import Preprocessing, Reference
-from .._runs.runs import list_functions
-from ..stages import Input
+from .._runs.runs import list_functions, make_unchanged_run
+from ..stages import Function, Input
+from ..stages._clustering import build_clustering
 from ..stages._pipeline import Pipeline
 from ..stages._serialization import UnavailableStage
+
+_MAX_REPLAY_ERROR = 1e-4
+"""The relative error of float32 distances up to which a replay gives the stored coordinates."""
 
 
 def check_available(pipeline: Pipeline) -> None:
@@ -68,6 +78,7 @@ def check_stated_preprocessing(
         if column not in adata.obs.columns:
             read_labels(adata, column, "pipeline")
     if list_functions(stages):  # no replay can confirm it, so its control is checked in every call
+        _check_before_function(adata, reference, dataset, stages)
         return add_fingerprint(adata, Preprocessing(stages, is_stated=True))
     if recipe.use_rep is None:
         raise ValueError(
@@ -84,6 +95,30 @@ def check_stated_preprocessing(
     if not checked.is_exact and (failure := _find_failure(reference, checked.pipeline, dataset)):
         preprocessing = _report_failure(reference, preprocessing, failure)
     return add_fingerprint(adata, preprocessing)
+
+
+def _check_before_function(
+    adata: AnnData, reference: Reference, dataset: Dataset, stages: Pipeline
+) -> None:
+    """Raise at the first stage before a function that contradicts the stored values.
+
+    Those values may serve another purpose, so a replay of all stages overrules them.
+    """
+    leading = stages.select(takewhile(lambda name: not isinstance(stages[name], Function), stages))
+    use_rep = reference.recipe.use_rep
+    try:
+        if leading:
+            check_leading_stages(read_stored_data(adata), leading, use_rep, dataset.n_jobs)
+    except ValueError:
+        clustering = build_clustering(reference.parameters)
+        if use_rep is not None:
+            replayed, stored = (
+                compute_run_coordinates(make_unchanged_run(pipeline), dataset)
+                for pipeline in (stages | clustering, clustering)
+            )
+            if compute_distance_error(replayed, stored) <= _MAX_REPLAY_ERROR:
+                return
+        raise
 
 
 def add_fingerprint(adata: AnnData, preprocessing: Preprocessing) -> Preprocessing:

@@ -29,8 +29,11 @@ from ._steps import resolve_published_reference
 
 type PipelineChoice = Pipeline | Literal["standard"] | None
 
-_PRINCIPAL_PARAMETERS = ("n_neighbors", "metric", "method", "resolution", "algorithm")
-"""These count as stated also at their default."""
+_LIBRARY_PARAMETERS = (
+    *("neighbors_random_state", "self_loops", "approximate_graph"),
+    *("directed", "edges_twice", "seeding"),
+)
+"""These describe how a library ran, which users do not know, so their default states nothing."""
 _STATEABLE_PARAMETERS = (
     *("use_rep", "n_pcs", "n_neighbors", "metric", "obsp"),
     *("resolution", "algorithm", "flavor", "n_iterations", "use_weights", "random_state"),
@@ -101,14 +104,14 @@ def resolve_stated_pipeline(
 
 
 def _list_stated_values(stages: Iterable[Stage | None]) -> dict[str, Any]:
-    """Return the flat parameters that ``stages`` set. Most are unset while at their default."""
+    """Return the flat parameters that ``stages`` set."""
     defaults = Recipe()
     return {
         name: value
         for stage in stages
         if isinstance(stage, Neighbors | Cluster)
         for name, (value, _) in stage.list_recipe_rows().items()
-        if name in _PRINCIPAL_PARAMETERS or value != defaults[name]
+        if name not in _LIBRARY_PARAMETERS or value != defaults[name]
     }
 
 
