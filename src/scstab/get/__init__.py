@@ -3,19 +3,10 @@
 ``key`` is a result's key or the name of its reference. It may be left out when there is one result.
 """
 
-from ._boundaries import boundaries
-from ._cells import cells, disagreement
-from ._clusters import clusters, flow, pairs
-from ._composition import composition
-from ._differential_expression import differential_expression
-from ._markers import markers
-from ._merged import merged
-from ._partitions import partitions
-from ._pipeline import pipeline, recipe
-from ._runs import between_runs, runs, summary
-from ._search import grid_search, sweep
-from ._snc import snc
-from ._text import findings, methods
+from ._analyses import composition, differential_expression, findings, markers, methods
+from ._clusters import boundaries, clusters, flow, merged, pairs
+from ._runs import between_runs, cells, disagreement, partitions, pipeline, recipe, runs, summary
+from ._search import grid_search, snc, sweep
 
 __all__ = [
     "between_runs",

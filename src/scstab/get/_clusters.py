@@ -1,4 +1,4 @@
-"""Cluster by cluster."""
+"""The recovery of each cluster, its boundaries, and which clusters to merge."""
 
 from collections.abc import Iterable
 from dataclasses import asdict
@@ -7,12 +7,20 @@ from typing import Literal
 import pandas as pd
 from anndata import AnnData
 
-from .._core.arguments import validate_choice
+from .._analyses.boundaries.analysis import BoundaryAnalysis
+from .._analyses.boundaries.density import MAX_DENSITY_RATIO
+from .._analyses.boundaries.evidence import TABLE_COLUMNS, open_table
+from .._analyses.boundaries.merging import MIN_COCLUSTERING, merge_by_density
+from .._core.arguments import validate_choice, validate_proportion
+from .._core.messages import emit_warning
+from .._core.states import Reproduction, ResultType
 from .._input.accessors import SlotKey, accept_accessors
+from .._io.entries import find_result_key
+from .._io.layout import list_result_keys
 from .._results.recovery import MARGIN, MIN_JACCARD, MIN_RECOVERY, RecoveryThresholds
 from .._results.tables import build_flow_table, build_pair_table, select_run
 from .._summary.result import ResultSummary, open_result
-from ._metadata import attach_metadata
+from ._metadata import add_stale_flag, attach_metadata, describe_result
 
 
 @accept_accessors
@@ -125,9 +133,8 @@ def clusters(
     result = open_result(adata, key, annotation=annotation)
     summary = ResultSummary(adata, result, thresholds, sample, qc)
     table = summary.cluster_table if by == "cluster" else summary.recovery.by_perturbation
-    return attach_metadata(
-        table, result, annotation=annotation, controls=result.controls, **asdict(thresholds)
-    )
+    attrs = {"annotation": annotation, "controls": result.controls, **asdict(thresholds)}
+    return attach_metadata(table, result, attrs)
 
 
 @accept_accessors
@@ -151,7 +158,8 @@ def flow(
     """
     result = open_result(adata, key, annotation=annotation)
     run = select_run(result, run)
-    return attach_metadata(build_flow_table(result, run), result, run=run, annotation=annotation)
+    attrs = {"run": run, "annotation": annotation}
+    return attach_metadata(build_flow_table(result, run), result, attrs)
 
 
 @accept_accessors
@@ -161,7 +169,7 @@ def pairs(
     *,
     perturbation: str | Iterable[str] | None = None,
     run: str | None = None,
-    statistic: str = "median",
+    statistic: Literal["median", "min", "mean", "max"] = "median",
     adjusted: bool = False,
 ) -> pd.DataFrame:
     """Which boundaries are weak? Clusters × clusters: see :func:`scstab.metrics.pair_matrix`.
@@ -184,4 +192,179 @@ def pairs(
     """
     result = open_result(adata, key)
     table = build_pair_table(result, perturbation, run, statistic, adjusted)
-    return attach_metadata(table, result, in_header=True, statistic=statistic, adjusted=adjusted)
+    attrs = {"statistic": statistic, "adjusted": adjusted}
+    return attach_metadata(table, result, attrs, in_header=True)
+
+
+@accept_accessors
+def boundaries(
+    adata: AnnData,
+    key: SlotKey | None = None,
+    *,
+    max_density_ratio: float = MAX_DENSITY_RATIO,
+    annotation: SlotKey | None = None,
+    sample: SlotKey | None = None,
+    qc: SlotKey | Iterable[SlotKey] | None = None,
+) -> pd.DataFrame:
+    """Is each cluster real? The evidence for each pair of adjacent clusters.
+
+    It reads the tests of :func:`scstab.tl.boundaries` or :func:`scstab.tl.stability`. For any other
+    result, and for an ``annotation``, it runs them.
+
+    Parameters
+    ----------
+    adata, key
+        The cells, and a result's key or the name of its labels.
+    max_density_ratio
+        The ``density_ratio_upper`` under which a pair can be separated.
+    annotation
+        An ``.obs`` column. Its labels are taken in place of the clusters.
+    sample, qc
+        For a stability result: repeat the tests with these, as in :func:`scstab.tl.boundaries`.
+
+    Returns
+    -------
+    ``cluster``, ``other``
+        The two clusters. Pairs that are not listed share few edges of the graph, or none.
+    ``evidence``
+        ``"distinct"``: the split replicates, and a density minimum separates the pair.
+        ``"continuous"``: it replicates, with no minimum. ``"technical"``: it replicates, but not
+        once ``explained_by`` is adjusted for. ``"unsupported"``: it does not replicate.
+        ``"undetermined"``: there are too few cells to tell, or there is no expression.
+    ``replication``, ``p``, ``q``
+        The correlation between two halves of the genes along the split, its p-value, and that
+        adjusted over all pairs. A split replicates if ``q`` is under 0.05. All three are adjusted
+        for depth, the samples, and any QC column that separates the pair.
+    ``explained_by``
+        The column that explains a technical split.
+    ``genes``, ``other_genes``
+        The genes that are most clearly higher in ``cluster`` and in ``other``. They describe the
+        split, and are not tested. Empty if it is unsupported.
+    ``connectivity``
+        The weight of the edges between them, as a share of the lighter one's edges.
+    ``mixed``
+        The share of the runs that put most of both in one cluster. NaN without runs.
+    ``density_ratio``
+        The density between them over that on the lower side: 0 is empty, and 1 or more is no dip.
+    ``density_ratio_upper``, ``density_z``
+        That ratio plus one standard error, and the z-score of the dip.
+    ``verdict``
+        ``"separated"`` if ``density_ratio_upper`` is under ``max_density_ratio`` and ``density_z``
+        is over 3. Otherwise ``"not separated"`` or ``"too few cells"``.
+
+    Raises
+    ------
+    ValueError
+        If the graph rests on no stored coordinates, or either has changed since the runs.
+
+    Examples
+    --------
+    >>> import scstab
+    >>> adata = scstab.datasets.blobs()
+    >>> scstab.tl.boundaries(adata, "donor")
+    >>> scstab.get.boundaries(adata)[["cluster", "other", "evidence"]]
+      cluster other     evidence
+    0       A     B  unsupported
+    1       A     C  unsupported
+    2       B     C  unsupported
+    """
+    max_density_ratio = validate_proportion("max_density_ratio", max_density_ratio)
+    attrs = {"max_density_ratio": max_density_ratio, "annotation": annotation}
+    other_types = [ResultType.BOUNDARIES] if annotation is None else []
+    key = find_result_key(adata, key, [ResultType.STABILITY, *other_types])
+    if key in list_result_keys(adata, ResultType.BOUNDARIES):
+        if sample is not None or qc is not None:
+            raise ValueError(
+                f"{key!r} was tested without runs, and cannot be tested again here. Pass sample= "
+                "and qc= to scstab.tl.boundaries."
+            )
+        table, staleness = open_table(adata, key, max_density_ratio)
+        return add_stale_flag(table[TABLE_COLUMNS], staleness, attrs)
+    result = open_result(adata, key, annotation=annotation)
+    options = {BoundaryAnalysis.name: max_density_ratio}
+    analysis = ResultSummary(adata, result, sample=sample, qc=qc, options=options).boundaries
+    analysis.require_pairs()
+    return attach_metadata(analysis.build_table().reset_index(), result, attrs)
+
+
+@accept_accessors
+def merged(
+    adata: AnnData,
+    key: SlotKey | None = None,
+    *,
+    by: Literal["evidence", "runs", "gaps"] = "evidence",
+    min_jaccard: float = MIN_JACCARD,
+    min_recovery: float = MIN_RECOVERY,
+    min_coclustering: float = MIN_COCLUSTERING,
+    max_density_ratio: float = MAX_DENSITY_RATIO,
+) -> pd.Series:
+    """Which clusters belong together? Each cell's group, with names like ``3+7``.
+
+    Store it in ``.obs``, and pass that column as ``annotation=`` to read the runs by group.
+
+    Parameters
+    ----------
+    adata, key
+        The scored cells, and a result's key or its reference.
+    by
+        ``"runs"`` joins two groups if one is not reproducible and the runs cluster them together,
+        which also joins real cell types. ``"evidence"`` makes only those of its joins that cross
+        unsupported boundaries, so it joins nothing without expression.
+        ``"gaps"`` joins all adjacent clusters that :func:`boundaries` finds not separated.
+    min_jaccard, min_recovery
+        As in :func:`clusters`.
+    min_coclustering
+        How often a pair of cells from the two groups must share a cluster, relative to the pairs
+        within the groups.
+    max_density_ratio
+        As in :func:`boundaries`, for ``by="gaps"``.
+
+    Returns
+    -------
+    A categorical. Except with ``by="gaps"``, ``attrs["joins"]`` lists each join with that
+    ``coclustering`` ratio and the two recovery rates, and ``attrs["not_reproducible"]`` names the
+    groups that remain so.
+
+    Examples
+    --------
+    >>> import scstab
+    >>> adata = scstab.datasets.blobs()
+    >>> scstab.tl.subsample(adata, progress=False)
+    >>> adata.obs["merged"] = scstab.get.merged(adata)
+    >>> adata.obs["merged"].nunique()
+    4
+    """
+    validate_choice("by", by, ("evidence", "runs", "gaps"))
+    thresholds = RecoveryThresholds(min_jaccard, min_recovery)
+    validate_proportion("max_density_ratio", max_density_ratio)
+    result = open_result(adata, key)
+    attrs = describe_result(result) | {"by": by}
+    options = {BoundaryAnalysis.name: max_density_ratio}
+    analysis = ResultSummary(adata, result, thresholds, options=options).boundaries
+    if by == "gaps":
+        groups = merge_by_density(result.labels, analysis.require_pairs())
+        attrs["max_density_ratio"] = max_density_ratio
+    else:
+        merging = analysis.merge_clusters(by, min_coclustering)
+        if by == "evidence" and analysis.is_untested:
+            emit_warning(
+                "No split could be tested in the genes, so no clusters are joined. For the "
+                "grouping that the runs reproduce, pass by='runs'."
+            )
+        if result.get_reproduction(result.counted_perturbations[0]) == Reproduction.NO:
+            emit_warning(
+                f"The recipe does not reproduce {result.reference_name!r}, so these groups are "
+                "what its runs recover. That two clusters are joined says nothing against them."
+            )
+        groups = merging.to_categorical()
+        attrs |= {
+            "min_jaccard": min_jaccard,
+            "min_recovery": min_recovery,
+            "min_coclustering": min_coclustering,
+            "joins": merging.joins.to_dict("records"),
+            "not_reproducible": list(merging.groups.index[~merging.groups["reproducible"]]),
+        }
+    stale = result.staleness.short_message
+    column = pd.Series(groups, adata.obs_names, name=f"merged ({stale})" if stale else "merged")
+    column.attrs = attrs | {"stale": stale}
+    return column

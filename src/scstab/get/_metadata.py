@@ -7,13 +7,11 @@ import pandas as pd
 from .._core.staleness import Staleness
 from .._results.result import Result
 
+type Attrs = Mapping[str, object]
+
 
 def add_stale_flag(
-    table: pd.DataFrame,
-    staleness: Staleness,
-    attrs: Mapping[str, object],
-    *,
-    in_header: bool = False,
+    table: pd.DataFrame, staleness: Staleness, attrs: Attrs, *, in_header: bool = False
 ) -> pd.DataFrame:
     """Flag a stale table in a column or, if its columns are data as in a matrix, ``in_header``."""
     if staleness and in_header:
@@ -29,8 +27,7 @@ def describe_result(result: Result) -> dict[str, object]:
 
 
 def attach_metadata(
-    table: pd.DataFrame, result: Result, *, in_header: bool = False, **attrs: object
+    table: pd.DataFrame, result: Result, attrs: Attrs | None = None, *, in_header: bool = False
 ) -> pd.DataFrame:
-    return add_stale_flag(
-        table, result.staleness, describe_result(result) | attrs, in_header=in_header
-    )
+    attrs = {**describe_result(result), **(attrs or {})}
+    return add_stale_flag(table, result.staleness, attrs, in_header=in_header)

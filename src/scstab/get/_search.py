@@ -1,11 +1,13 @@
-"""The tables of a resolution sweep and of a grid search."""
+"""The tables of a resolution sweep, a grid search and the scores of an embedding."""
 
 import pandas as pd
 from anndata import AnnData
 
 from .._core.arguments import validate_choice
 from .._input.accessors import SlotKey, accept_accessors
+from .._io.entries import read_user_params
 from .._search.opening import open_grid_search, open_sweep
+from .._summary.result import build_snc_table, open_snc
 from ._metadata import add_stale_flag
 
 
@@ -94,3 +96,23 @@ def grid_search(adata: AnnData, key: SlotKey | None = None) -> pd.DataFrame:
     attrs = {name: getattr(summary, name) for name in ("answer", "methods", "scanpy_calls", "key")}
     settings = {name: value for name, value in summary.settings.items() if name != "recipe"}
     return add_stale_flag(summary.table, summary.staleness, settings | attrs)
+
+
+@accept_accessors
+def snc(adata: AnnData, key: SlotKey | None = None) -> pd.DataFrame:
+    """Steadiness and Cohesiveness of an embedding, above its two baselines.
+
+    Parameters
+    ----------
+    adata, key
+        The cells, and a key such as ``"snc_umap"`` or its basis, if there are several.
+
+    Returns
+    -------
+    Rows for the embedding, for the first two principal components and for the embedding
+    with its cells ``shuffled``. ``.attrs`` has the settings.
+    """
+    stored = open_snc(adata, key)
+    attrs = {"key": stored.key, "sampled": bool(stored.entry["sampled"])}
+    settings = read_user_params(stored.entry)
+    return add_stale_flag(build_snc_table(stored), stored.staleness, settings | attrs)
