@@ -36,7 +36,7 @@ from scstab._execute.engines import FAST_ENGINE
 from scstab._execute.runner import execute_runs
 from scstab._runs.reference import Reference
 from scstab._runs.runs import make_unchanged_run
-from scstab.tl._recipe import resolve_reference
+from scstab.tl._labels import resolve_reference
 
 Scores = Iterator[tuple[str, bool]]
 

@@ -28,7 +28,7 @@ from support import (
 
 import scstab
 from scstab._reference import search
-from scstab.tl._recipe import resolve_reference
+from scstab.tl._labels import resolve_reference
 
 TRUTH = {"use_rep": "X_pca", "n_pcs": 7, "n_neighbors": 20, "resolution": 1.5}
 

@@ -21,7 +21,7 @@ from .._input.expression import (
     read_var,
 )
 from .._input.representations import find_embedding_key
-from ..tl._options import validate_name
+from ..tl._perturb import validate_name
 from ..tl._stability import PERTURBATIONS
 from ..tl._vary import validate_changes
 from .outputs import check_replaceable, list_output_files

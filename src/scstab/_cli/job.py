@@ -12,8 +12,8 @@ from .._analyses.composition.analysis import Composition, CompositionOptions
 from .._core.scanpy_calls import use_scanpy
 from .._search.opening import open_grid_search
 from .._summary.result import ResultSummary, open_result
-from ..tl._options import resolve_key
-from ..tl._recipe import resolve_reference_name
+from ..tl._labels import resolve_reference_name
+from ..tl._perturb import resolve_key
 from .checks import (
     check_columns,
     check_differential_expression,

@@ -12,7 +12,7 @@ from .._core.errors import UnsupportedError
 from .._core.labels import LabelOrigin, Labels
 from .._core.recipe import Parameters, Recipe, Restriction, build_recipe
 from .._core.staleness import Staleness
-from .._core.states import Reproduction
+from .._core.states import Reproduction, Source
 from ..stages._clustering import Naming, Subcluster, build_clustering
 from ..stages._function import Function
 from ..stages._pipeline import Pipeline
@@ -31,6 +31,11 @@ class Preprocessing(NamedTuple):
     failure: str = ""
     """Why stated stages do not reproduce the labels, if they do not."""
 
+    def list_stated_batches(self) -> list[str]:
+        """Return Harmony's columns, if the user stated them."""
+        row = self.stages.list_recipe_rows().get("batch")
+        return self.stages["harmony"].list_columns() if row and row.source == Source.STATED else []
+
 
 class Step(NamedTuple):
     """One of the clusterings whose clusters were named, merged or subclustered into the labels."""
@@ -45,6 +50,9 @@ class Step(NamedTuple):
     """Whether it was made in an object of its own."""
     object_record: Mapping[str, Any] | None = None
     """What the runs need of that object. Only the saved reference keeps it, not the result."""
+
+    def replace_preprocessing(self, preprocessing: Preprocessing) -> Step:
+        return self._replace(reference=replace(self.reference, preprocessing=preprocessing))
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,11 @@ from .._core.states import GraphMethod
 SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT = 0.8, 20
 
 
+def derive_entropy(random_state: int, fraction: float, *index: int) -> tuple[int, ...]:
+    """Return what seeds the draws of one fraction, or the draw with ``index``."""
+    return random_state, round(fraction * 1e9), *index
+
+
 def draw_subsamples(
     strata: np.ndarray, fraction: float, n_runs: int, random_state: int
 ) -> Iterator[np.ndarray]:
@@ -19,7 +24,7 @@ def draw_subsamples(
     Each cell has a quota of runs, and is drawn with the odds of its remaining quota (Rosén 1997).
     Taking the least drawn cells would balance too, but makes each half the complement of the last.
     """
-    generator = np.random.default_rng([random_state, round(fraction * 1e9)])
+    generator = np.random.default_rng(derive_entropy(random_state, fraction))
     strata = np.unique(strata, return_inverse=True)[1]
     stratum_sizes, cell_count = np.bincount(strata), len(strata)
     # Fractions of a cell carry over to the next stratum, so that small strata sum correctly.

@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -11,7 +11,7 @@ from anndata import AnnData
 
 from .._core.labels import Labels, encode_labels, to_numbered_categorical
 from .._core.messages import emit_warning, join_words, quote_names
-from .._core.recipe import GRAPH_PARAMETERS, NEIGHBOR_PARAMETERS, Parameter, Recipe
+from .._core.recipe import NEIGHBOR_PARAMETERS, Parameter, Recipe
 from .._core.states import Reproduction, Source
 from .._execute.dataset import Dataset
 from .._execute.engines import FAST_ENGINE, assign_engines
@@ -20,16 +20,77 @@ from .._execute.preprocessing import compute_run_coordinates, select_top_genes
 from .._execute.runner import ProgressBar, execute_assigned, execute_runs
 from .._input.dataset import make_dataset
 from .._input.geometry import ClusteredGeometry
+from .._io.fingerprints import Fingerprints, compute_fingerprints
 from .._kernels.neighbors import to_euclidean
+from .._results.recovery import RecoveryThresholds
 from .._runs.reference import Preprocessing, Reference
 from .._runs.runs import Run, derive_seed, make_unchanged_run
-from .._runs.subsamples import check_cell_count, draw_subsamples
+from .._runs.subsamples import check_cell_count, derive_entropy, draw_subsamples
 from ..metrics._contingency import ContingencyTable
 from ..stages._clustering import build_clustering
 from ..stages._pipeline import Pipeline
-from .settings import SearchOptions, Setting
 
-LEIDEN_PARAMETERS = {"algorithm": "leiden", "n_iterations": 2, "use_weights": True}
+
+class Setting(NamedTuple):
+    """The parameters that a search varies, in the order in which they take effect."""
+
+    use_rep: str
+    n_top_genes: int | None
+    """``None`` keeps the genes of the stored coordinates."""
+    n_pcs: int
+    n_neighbors: int
+    resolution: float = 1.0
+
+    @property
+    def coordinates_key(self) -> tuple[str, int | None, int]:
+        return self.use_rep, self.n_top_genes, self.n_pcs
+
+    @property
+    def graph_key(self) -> tuple[str, int | None, int, int]:
+        return *self.coordinates_key, self.n_neighbors
+
+    def matches(self, other: Setting) -> bool:
+        is_same_resolution = round_resolution(self.resolution) == round_resolution(other.resolution)
+        return is_same_resolution and self.graph_key == other.graph_key
+
+    def expand_resolutions(self, resolutions: Iterable[float]) -> list[Setting]:
+        return [self._replace(resolution=float(resolution)) for resolution in resolutions]
+
+
+def round_resolution(resolution: float, digit_count: int = 4) -> float:
+    """Round to significant digits. Four of them identify a resolution in names and sentences."""
+    return float(f"{resolution:.{digit_count}g}")
+
+
+def add_user_value[Value: float](defaults: Iterable[Value], value: Value | None) -> list[Value]:
+    """Return the default values of a parameter together with the user's, ascending."""
+    return sorted({*defaults, value} if value else defaults)
+
+
+class SearchOptions(NamedTuple):
+    """The arguments that both searches have, under their public names."""
+
+    adata: AnnData
+    n_runs: int
+    fraction: float
+    min_jaccard: float
+    min_recovery: float
+    embed: str
+    engine: str
+    key_added: str
+    random_state: int
+    n_jobs: int | None
+    progress: bool
+    copy: bool
+
+    @property
+    def thresholds(self) -> RecoveryThresholds:
+        return RecoveryThresholds(self.min_jaccard, self.min_recovery)
+
+    def to_params(self) -> dict[str, Any]:
+        """Return the values that both searches store."""
+        names = ("n_runs", "fraction", "random_state", "embed", "min_jaccard", "min_recovery")
+        return {name: getattr(self, name) for name in names}
 
 
 class Clustering(NamedTuple):
@@ -74,32 +135,26 @@ class Clustering(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class Executor:
+class Search:
     """Clusters settings. Consecutive settings with equal coordinates share one neighbour search."""
 
+    options: SearchOptions
     parameters: Mapping[str, Any]
     """What all settings share, and their largest ``n_neighbors``, which sets the search depth."""
     dataset: Dataset
-    options: SearchOptions
+    user_clusterings: Sequence[Clustering] = ()
     preprocessing: Mapping[str, Preprocessing] = field(default_factory=dict)
     """By ``use_rep``, where a setting or the subsamples need it."""
-    is_refitted: bool = False
-    """Whether each subsample reruns the preprocessing."""
     _datasets: dict[Hashable, Dataset] = field(default_factory=dict)
 
-    def add_preprocessing(
-        self, preprocessing: Mapping[str, Preprocessing], settings: Iterable[Setting]
-    ) -> Executor:
-        """Return an executor with ``preprocessing``, or raise if it cannot give ``settings``.
+    @property
+    def is_refitted(self) -> bool:
+        """Fixed coordinates score higher, so no representation is refitted unless all are."""
+        stages = [entry.stages for entry in self.preprocessing.values()]
+        return bool(stages) and all(stages) and self.options.embed != "fixed"
 
-        Fixed coordinates score higher, so no representation is refitted unless all are.
-        """
-        is_possible = all(entry.stages for entry in preprocessing.values())
-        is_refitted = is_possible and self.options.embed != "fixed"
-        executor = replace(self, preprocessing=preprocessing, is_refitted=is_refitted)
-        for setting in settings:
-            executor._build_preprocessing(setting)
-        return executor
+    def get_user_clustering(self, setting: Setting) -> Clustering | None:
+        return next((item for item in self.user_clusterings if setting.matches(item.setting)), None)
 
     def cluster(self, settings: Sequence[Setting], seeds: Sequence[int]) -> list[list[Clustering]]:
         """Return the clusterings of all cells, as settings × seeds."""
@@ -112,43 +167,27 @@ class Executor:
     def rerun_on_subsamples(
         self, clusterings: Sequence[Clustering], progress: ProgressBar | None
     ) -> list[list[np.ndarray]]:
-        """Return the partitions, as clusterings × subsamples. Seeds are as in ``tl.subsample``."""
-        n_runs, fraction, random_state, *_ = self.options
-        seeds = [derive_seed(random_state, round(fraction * 1e9), index) for index in range(n_runs)]
+        """Return the partitions, as clusterings × subsamples."""
         runs = []
         for setting, seed, _, reference in clusterings:
             run = self._create_run(setting, seed, reference)
             if self.is_refitted:
-                run = replace(run, pipeline=self._build_preprocessing(setting) | run.pipeline)
-            row = [replace(run, cell_mask=mask) for mask in self._subsamples]
-            if run.pipeline.is_random:
-                row = list(map(Run.reseed, row, seeds, strict=True))
-            runs.append(row)
-        settings = [clustering.setting for clustering in clusterings]
-        if not self.is_refitted:
-            return self._execute(settings, runs, progress)
-        # In one call, all runs with equal preprocessing of a subsample share its output.
-        n_pcs = max(setting.n_pcs for setting in settings)
-        dataset = replace(self.dataset, recipe=replace(self.dataset.recipe, n_pcs=n_pcs))
-        partitions = self._execute_runs([run for row in runs for run in row], dataset, progress)
-        return [[partitions[run] for run in row] for row in runs]
+                run = replace(run, pipeline=self.build_preprocessing(setting) | run.pipeline)
+            is_random = run.pipeline.is_random
+            runs.append(
+                [
+                    replace(run.reseed(own_seed) if is_random else run, cell_mask=mask)
+                    for mask, own_seed in self._subsamples
+                ]
+            )
+        return self._execute([clustering.setting for clustering in clusterings], runs, progress)
 
-    def get_batch_key(self, setting: Setting) -> Hashable:
-        """Return a key that is equal for settings that share work when scored together."""
-        return (
-            (setting.use_rep, setting.n_top_genes) if self.is_refitted else setting.coordinates_key
-        )
-
-    def find_shared_parameters(
-        self, settings: Sequence[Setting], user_clusterings: Sequence[Clustering]
-    ) -> dict[str, Any]:
+    def find_shared_parameters(self, settings: Sequence[Setting]) -> dict[str, Any]:
         """Return the neighbour parameters that all ``settings`` share, and warn of the others."""
-        references = {clustering.setting: clustering.reference for clustering in user_clusterings}
+        references = {item.setting: item.reference for item in self.user_clusterings}
         first, *others = (self._create_run(key, 0, references.get(key)).recipe for key in settings)
         differing = [
-            name
-            for name in NEIGHBOR_PARAMETERS
-            if any(other[name] != first[name] for other in others)
+            name for name in NEIGHBOR_PARAMETERS if any(x[name] != first[name] for x in others)
         ]
         if differing:
             emit_warning(
@@ -158,15 +197,8 @@ class Executor:
             )
         return {name: first[name] for name in NEIGHBOR_PARAMETERS if name not in differing}
 
-    def get_coordinates(self, setting: Setting) -> np.ndarray:
-        """Return all columns of the setting's representation."""
-        if setting.n_top_genes is None:
-            return self.dataset.read_coordinates(setting.use_rep, None)
-        run = make_unchanged_run(self._build_preprocessing(setting))
-        return compute_run_coordinates(run, self.dataset)
-
-    def describe_preprocessing(self) -> dict[str, str]:
-        """Return the stored parameters that say what the subsamples reran, and why not more."""
+    def list_params(self) -> dict[str, Any]:
+        """Return the options to store, with what the subsamples reran, and why not more."""
         titles = {
             use_rep: join_words(preprocessing.stages.list_titles())
             for use_rep, preprocessing in self.preprocessing.items()
@@ -176,15 +208,40 @@ class Executor:
             titles = {use_rep: f"{text} for {use_rep}" for use_rep, text in titles.items()}
         entries = sorted(self.preprocessing.values(), key=lambda entry: bool(entry.stages))
         reasons = (entry.fixed_reason for entry in entries if self.options.embed != "fixed")
-        return {
+        return self.options.to_params() | {
             "rerun_stages": "; ".join(dict.fromkeys(titles.values())),
             "fixed_reason": next(filter(None, reasons), ""),
         }
 
-    def list_columns(self) -> list[str]:
-        """Return the ``.obs`` columns that any setting reads."""
+    def fingerprint_inputs(
+        self, settings: Iterable[Setting], columns: Iterable[str | None]
+    ) -> Fingerprints:
+        """Return the fingerprints of what ``settings`` read, and of other ``columns``."""
         pipelines = [self._clustering, *(entry.stages for entry in self.preprocessing.values())]
-        return [column for pipeline in pipelines for column in pipeline.list_columns()]
+        return compute_fingerprints(
+            self.options.adata,
+            labels=chain(columns, *(pipeline.list_columns() for pipeline in pipelines)),
+            representations=[setting.use_rep for setting in settings],
+        )
+
+    def build_preprocessing(self, setting: Setting) -> Pipeline:
+        stages, reason, *_ = self.preprocessing[setting.use_rep]
+        if setting.n_top_genes is None:
+            return stages
+        if (pipeline := select_top_genes(stages, setting.n_top_genes, self.dataset)) is None:
+            raise ValueError(
+                f"n_top_genes cannot be varied for {setting.use_rep!r}, because "
+                f"{reason or 'it did not start from expression values'}. Compute a "
+                "representation for each number of genes, and pass their names as use_rep=."
+            )
+        return pipeline
+
+    def get_coordinates(self, setting: Setting) -> np.ndarray:
+        """Return all columns of the setting's representation."""
+        if setting.n_top_genes is None:
+            return self.dataset.read_coordinates(setting.use_rep, None)
+        run = make_unchanged_run(self.build_preprocessing(setting))
+        return compute_run_coordinates(run, self.dataset)
 
     def build_geometry(self, clustering: Clustering) -> ClusteredGeometry:
         run = self._create_run(clustering.setting, 0, clustering.reference)
@@ -192,19 +249,14 @@ class Executor:
         coordinates = to_euclidean(dataset.get_shared_coordinates(run), run.recipe.metric)
         return ClusteredGeometry(coordinates, get_full_graph(run, dataset).to_sparse())
 
-    def replace_cells(self, coordinates: np.ndarray, cells: np.ndarray, n_runs: int) -> Executor:
-        """Return an executor on ``coordinates``, whose rows take the batches of ``cells``."""
-        dataset = self.dataset.with_coordinates(coordinates, cells)
-        return Executor(self.parameters, dataset, self.options._replace(n_runs=n_runs))
-
-    def build_reference(self, name: str, clustering: Clustering, use_rep: str) -> Reference:
-        """Return the reference of ``clustering``, whose coordinates are ``obsm[use_rep]``."""
-        if clustering.reference:
-            return replace(clustering.reference, name=name, is_stated=False)
-        setting, seed, partition, _ = clustering
+    def build_reference(self, name: str, clustering: Clustering, use_rep: str = "") -> Reference:
+        """Return the reference of ``clustering``. ``use_rep`` names coordinates computed for it."""
+        setting, seed, partition, reference = clustering
+        if reference:
+            return replace(reference, name=name, is_stated=False)
+        use_rep, rerun = use_rep or setting.use_rep, partition
         values = {**self.parameters, **setting._asdict(), "use_rep": use_rep, "random_state": seed}
         del values["n_top_genes"]
-        rerun = partition
         # Other tools rerun it with the kernels, and with a search depth that follows from its k.
         if self.options.engine == "scanpy" or setting.n_neighbors != self.parameters["n_neighbors"]:
             run = self._create_run(setting, seed)
@@ -222,14 +274,17 @@ class Executor:
             preprocessing=self.preprocessing.get(use_rep, Preprocessing())._replace(fingerprint=""),
         )
 
-    @property
-    def clustered_mask(self) -> np.ndarray:
-        return self.dataset.clustered_mask
-
     @cached_property
-    def _subsamples(self) -> list[np.ndarray]:
-        n_runs, fraction, random_state, *_ = self.options
-        return list(draw_subsamples(self.clustered_mask, fraction, n_runs, random_state))
+    def _subsamples(self) -> list[tuple[np.ndarray, int]]:
+        """The cell masks with their seeds, both as in ``tl.subsample``."""
+        fraction, random_state = self.options.fraction, self.options.random_state
+        masks = draw_subsamples(
+            self.dataset.clustered_mask, fraction, self.options.n_runs, random_state
+        )
+        return [
+            (mask, derive_seed(*derive_entropy(random_state, fraction, index)))
+            for index, mask in enumerate(masks)
+        ]
 
     @cached_property
     def _clustering(self) -> Pipeline:
@@ -239,23 +294,11 @@ class Executor:
         """Return the run on all cells, from the setting's coordinates."""
         neighbors, cluster = self._clustering.values()
         use_rep, _, n_pcs, n_neighbors, resolution = setting
-        pipeline = self._clustering.replace(
+        pipeline = Pipeline(
             neighbors=neighbors.replace(use_rep=use_rep, n_pcs=n_pcs, n_neighbors=n_neighbors),
             cluster=cluster.replace(resolution=resolution, random_state=seed),
         )
         return make_unchanged_run(reference.recipe if reference else pipeline, rebuild=True)
-
-    def _build_preprocessing(self, setting: Setting) -> Pipeline:
-        stages, reason, *_ = self.preprocessing[setting.use_rep]
-        if setting.n_top_genes is None:
-            return stages
-        if (pipeline := select_top_genes(stages, setting.n_top_genes, self.dataset)) is None:
-            raise ValueError(
-                f"n_top_genes cannot be varied for {setting.use_rep!r}, because "
-                f"{reason or 'it did not start from expression values'}. Compute a "
-                "representation for each number of genes, and pass their names as use_rep=."
-            )
-        return pipeline
 
     def _get_dataset(self, setting: Setting) -> Dataset:
         """Return the dataset of the setting's coordinates. Only the last one is cached."""
@@ -269,39 +312,37 @@ class Executor:
     def _execute(
         self,
         settings: Sequence[Setting],
-        runs: Sequence[Sequence[Run]],
+        runs: Sequence[list[Run]],
         progress: ProgressBar | None = None,
     ) -> list[list[np.ndarray]]:
         """Return the partitions of ``runs``, which has a row for each of ``settings``."""
+
+        def execute_rows(rows: Iterable[list[Run]], dataset: Dataset) -> dict[Run, np.ndarray]:
+            engines = assign_engines(list(chain(*rows)), self.options.engine, False)
+            return execute_assigned(engines, dataset, progress)
+
         partitions: dict[Run, np.ndarray] = {}
-        for _, group in groupby(range(len(runs)), lambda row: settings[row].graph_key):
-            rows = list(group)
-            batch = [run for row in rows for run in runs[row]]
-            partitions |= self._execute_runs(batch, self._get_dataset(settings[rows[0]]), progress)
+        if runs and runs[0][0].preprocessing:
+            # In one call, all runs with equal preprocessing of a subsample share its output.
+            recipe = replace(self.dataset.recipe, n_pcs=max(item.n_pcs for item in settings))
+            partitions = execute_rows(runs, replace(self.dataset, recipe=recipe))
+        else:
+            for _, pairs in groupby(
+                zip(settings, runs, strict=True), lambda pair: pair[0].graph_key
+            ):
+                group, rows = zip(*pairs, strict=True)
+                partitions |= execute_rows(rows, self._get_dataset(group[0]))
         return [[partitions[run] for run in row] for row in runs]
 
-    def _execute_runs(
-        self, runs: list[Run], dataset: Dataset, progress: ProgressBar | None
-    ) -> dict[Run, np.ndarray]:
-        return execute_assigned(assign_engines(runs, self.options.engine, False), dataset, progress)
 
-
-def is_comparable(reference: Reference, parameters: Mapping[str, Any]) -> bool:
-    """Return whether ``reference`` is reproduced, on all cells and the graph kind of a search."""
-    recipe, shared = reference.recipe, Recipe(**parameters)
-    is_same_kind = all(recipe[name] == shared[name] for name in ("metric", *GRAPH_PARAMETERS))
-    is_complete = bool((reference.labels.codes >= 0).all()) and not reference.custom_clustering
-    return is_same_kind and is_complete and reference.reproduced != Reproduction.NO
-
-
-def create_executor(
-    adata: AnnData,
-    parameters: Mapping[str, Any],
+def create_search(
     options: SearchOptions,
+    parameters: Mapping[str, Any],
+    user_clusterings: Sequence[Clustering],
     clustered_mask: np.ndarray | None = None,
-) -> Executor:
-    """Return an executor on the stored coordinates, or raise if a subsample is too small."""
-    mask = np.ones(adata.n_obs, bool) if clustered_mask is None else clustered_mask
-    dataset = make_dataset(adata, Recipe(**parameters), mask, options.n_jobs)
+) -> Search:
+    """Return a search on the stored coordinates, or raise if a subsample is too small."""
+    mask = np.ones(options.adata.n_obs, bool) if clustered_mask is None else clustered_mask
+    dataset = make_dataset(options.adata, Recipe(**parameters), mask, options.n_jobs)
     check_cell_count(dataset.recipe, round(options.fraction * mask.sum()), rebuild=True)
-    return Executor(parameters, dataset, options)
+    return Search(options, parameters, dataset, user_clusterings)

@@ -1,21 +1,45 @@
 """Open a stored search, and relate it to the user's clustering as that is now."""
 
+from numbers import Real
+
 import numpy as np
 import pandas as pd
 from anndata import AnnData
 
 from .._core.labels import Labels, encode_labels
 from .._core.messages import format_letters
-from .._core.states import ResultType
+from .._core.states import Reproduction, ResultType
 from .._input.columns import read_labels
 from .._io.entries import open_entry, read_user_params
 from .._io.layout import list_result_keys
-from .._io.slots import read_column
+from .._io.ownership import list_reference_columns
+from .._io.references import load_reference
+from .._io.slots import get_recorded_params, read_column, read_setting
 from ..metrics._contingency import ContingencyTable
+from .execution import round_resolution
 from .grid import digest_partition
-from .settings import find_user_clustering, round_resolution
 from .storage import read_sweep_partitions
-from .summary import GridSearchSummary, SweepSummary
+from .summary import GridSearchSummary, SweepSummary, UserClustering
+
+
+def find_user_clustering(adata: AnnData) -> UserClustering | None:
+    """Return the only scored clustering, or else the only one, or else ``leiden``."""
+    columns = [name for name in adata.obs.columns if isinstance(name, str)]
+    resolutions = {
+        name: read_setting(get_recorded_params(adata, name), "resolution") for name in columns
+    }
+    scored, roots = list_reference_columns(adata).intersection(columns), {}
+    for name in scored:
+        saved = load_reference(adata, name, encode_labels(read_column(adata, name)))
+        if saved and "resolution" in saved.parameters and saved.reproduced != Reproduction.NO:
+            resolutions[name] = None if saved.restrict_to else saved.parameters["resolution"].value
+            roots[name] = saved.root.name
+    known = {name for name, value in resolutions.items() if isinstance(value, Real)}
+    for names in (known & scored, known, known & {"leiden"}):
+        if len(names) == 1:
+            (name,) = names
+            return UserClustering(roots.get(name, name), float(resolutions[name]), name)
+    return None
 
 
 def open_sweep(adata: AnnData, key: str | None = None) -> SweepSummary:

@@ -11,8 +11,7 @@ from .._core.states import PerturbationKind
 from .._execute.runner import ProgressBar
 from .._results.recovery import RecoveryThresholds, summarize_recovery
 from ..metrics._contingency import ContingencyTable
-from .execution import Clustering, Executor
-from .settings import Setting, round_resolution
+from .execution import Clustering, Search, Setting, round_resolution
 
 SEED_COUNT = 3
 """Seeds per setting. A single seed may give a rare partition that no subsample reproduces."""
@@ -44,32 +43,30 @@ def compute_reproducible_share(clusters: pd.DataFrame) -> float:
 
 
 def score_settings(
-    executor: Executor,
+    search: Search,
     settings: Sequence[Setting],
-    user_clusterings: Sequence[Clustering] = (),
     cluster_counts: Sequence[int] = (),
     progress: ProgressBar | None = None,
 ) -> Iterator[ScoredClustering]:
     """Yield, for each setting, the partition with the highest mean ARI with the subsamples.
 
-    A setting of ``user_clusterings`` has only that partition. Any other has one for each seed,
+    The setting of a user's clustering has only that partition. Any other has one for each seed,
     and those with one of ``cluster_counts`` are preferred.
     """
-    labels_per_setting = len(executor.clustered_mask) * (executor.options.n_runs + SEED_COUNT)
+    labels_per_setting = len(search.dataset.clustered_mask) * (search.options.n_runs + SEED_COUNT)
     batch_size = max(_MIN_BATCH_SIZE, _MAX_BATCH_LABELS // labels_per_setting)
     for batch in batched(settings, batch_size, strict=False):
         alternatives = {
             setting: [clustering._replace(setting=setting)]
             for setting in batch
-            for clustering in user_clusterings
-            if setting.matches(clustering.setting)
+            if (clustering := search.get_user_clustering(setting))
         }
         remaining = [setting for setting in batch if setting not in alternatives]
-        for seeded in executor.cluster(remaining, _draw_seeds(executor)):
+        for seeded in search.cluster(remaining, _draw_seeds(search)):
             preferred = [entry for entry in seeded if entry.n_clusters in cluster_counts]
             alternatives[seeded[0].setting] = preferred or seeded
         ordered = [alternatives[setting] for setting in batch]
-        reruns = executor.rerun_on_subsamples([entries[0] for entries in ordered], progress)
+        reruns = search.rerun_on_subsamples([entries[0] for entries in ordered], progress)
         yield from map(select_most_typical, ordered, reruns, strict=True)
 
 
@@ -88,20 +85,20 @@ def select_most_typical(
     return ScoredClustering(list(distinct.values())[best], aris[best], jaccard)
 
 
-def _draw_seeds(executor: Executor) -> list[int]:
-    generator = np.random.default_rng(executor.options.random_state)
+def _draw_seeds(search: Search) -> list[int]:
+    generator = np.random.default_rng(search.options.random_state)
     return generator.integers(2**31, size=SEED_COUNT).tolist()
 
 
 def count_clusters(
-    executor: Executor, graph: Setting, resolutions: Sequence[float]
+    search: Search, graph: Setting, resolutions: Sequence[float]
 ) -> dict[float, int]:
     """Return the number of clusters at each resolution, under the first seed."""
-    rows = executor.cluster(graph.expand_resolutions(resolutions), _draw_seeds(executor)[:1])
+    rows = search.cluster(graph.expand_resolutions(resolutions), _draw_seeds(search)[:1])
     return {clustering.setting.resolution: clustering.n_clusters for (clustering,) in rows}
 
 
-def bracket_cluster_counts(executor: Executor, graph: Setting, fewest: int, most: int) -> pd.Series:
+def bracket_cluster_counts(search: Search, graph: Setting, fewest: int, most: int) -> pd.Series:
     """Return cluster counts at geometric resolutions, from below ``fewest`` to above ``most``.
 
     The index is the resolution, ascending. Its range is bounded, so either end may fall short.
@@ -111,7 +108,7 @@ def bracket_cluster_counts(executor: Executor, graph: Setting, fewest: int, most
     low, high = exponents[0], exponents[-1]
     while exponents:
         resolutions = [round_resolution(_RESOLUTION_RATIO**power, 3) for power in exponents]
-        counts |= count_clusters(executor, graph, resolutions)
+        counts |= count_clusters(search, graph, resolutions)
         exponents = []
         if counts[min(counts)] >= fewest and low > -_MAX_EXPONENT:
             low -= _EXPONENTS_PER_STEP

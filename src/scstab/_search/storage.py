@@ -19,6 +19,7 @@ from .._io.ownership import list_managed_columns, read_column_snapshots
 from .._io.references import encode_saved_reference, fingerprint_inputs
 from .._io.schema import format_partitions_key
 from .._runs.reference import Reference
+from .execution import SearchOptions
 
 
 def check_inputs_not_replaced(
@@ -48,8 +49,7 @@ def reserve_representation(adata: AnnData, name: str, coordinates: np.ndarray) -
 
 
 def save_search(
-    adata: AnnData,
-    key: str,
+    options: SearchOptions,
     result_type: ResultType,
     entry: dict[str, Any],
     fingerprints: Mapping[str, Any],
@@ -57,13 +57,13 @@ def save_search(
     *,
     in_obs: bool = True,
     coordinates: Mapping[str, np.ndarray] | None = None,
-    copy: bool,
 ) -> AnnData | None:
     """Replace the stored search, and save ``partitions`` by column with their recipes.
 
     ``coordinates`` were computed for the partitions. They become user-owned, since a column that
     outlives the search still needs them.
     """
+    adata, key, copy = options.adata, options.key_added, options.copy
     params = {name: value for name, value in entry["params"].items() if value is not None}
     added = {}
     if coordinates:

@@ -4,7 +4,7 @@ import math
 from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -15,12 +15,20 @@ from .._core.staleness import Staleness
 from .._core.states import GraphMethod
 from ..metrics._contingency import ContingencyTable
 from ..stages._graphs import SCANPY_GRAPH_METHODS
-from .settings import UserClustering
 from .sweep import MIN_SHARE, Rejection
 
 _MAX_NAMED_CLUSTERS = 5
 _MIN_GAIN = 0.1
 """In the reproducible share or the AMI with the batches. Less is no reason to change a setting."""
+
+
+class UserClustering(NamedTuple):
+    """The clustering with which a search compares its settings."""
+
+    column: str
+    resolution: float
+    label_column: str
+    """The labels that the user scored: ``column``, or an annotation made from it."""
 
 
 @dataclass(frozen=True, eq=False)

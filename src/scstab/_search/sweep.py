@@ -18,14 +18,13 @@ from .._core.states import PerturbationKind, Separation
 from .._execute.runner import ProgressBar
 from .._results.recovery import RecoveryThresholds
 from ..metrics._contingency import ContingencyTable
-from .execution import Clustering, Executor
+from .execution import Clustering, Search, Setting
 from .scoring import (
     ScoredClustering,
     bracket_cluster_counts,
     compute_reproducible_share,
     score_settings,
 )
-from .settings import Setting
 
 MIN_SHARE = 0.95
 _HEADROOM_SHARE = 0.75
@@ -82,15 +81,12 @@ class SweepRule(NamedTuple):
 
 
 def run_sweep(
-    executor: Executor,
-    settings: Sequence[Setting],
-    user_clusterings: Sequence[Clustering],
-    rule: SweepRule,
+    search: Search, settings: Sequence[Setting], rule: SweepRule
 ) -> tuple[list[Clustering], dict[str, Any]]:
     """Return the partition of each of the ascending ``settings``, and the values to store."""
-    options = executor.options
+    options = search.options
     with ProgressBar("sweep", len(settings) * options.n_runs, options.progress) as bar:
-        scores = list(score_settings(executor, settings, user_clusterings, progress=bar))
+        scores = list(score_settings(search, settings, progress=bar))
     clusterings = [score.clustering for score in scores]
     clusters = [
         _tabulate_clusters(score, coarser, options.thresholds)
@@ -98,7 +94,7 @@ def run_sweep(
     ]
     table = pd.DataFrame(map(_summarize_resolution, scores, clusters, strict=True))
     if rule.null and (table["n_clusters"] > 1).any():
-        _add_null_columns(table, executor, clusterings, rule)
+        _add_null_columns(table, search, clusterings, rule)
     reasons = rule.find_rejections(table)
     table = table.assign(passes=reasons == "", reason=reasons)
     # As a categorical with a fixed category, it can be saved even if every value is missing.
@@ -155,58 +151,57 @@ def _tabulate_branches(clusterings: list[Clustering]) -> pd.DataFrame:
 
 
 def _add_null_columns(
-    table: pd.DataFrame, executor: Executor, clusterings: list[Clustering], rule: SweepRule
+    table: pd.DataFrame, search: Search, clusterings: list[Clustering], rule: SweepRule
 ) -> None:
     is_split = table["n_clusters"] > 1
     for row in table.index[is_split & (table["share_reproducible"] >= rule.min_share)]:
-        table.loc[row, "n_separated"] = _count_separations(executor, clusterings[row])
+        table.loc[row, "n_separated"] = _count_separations(search, clusterings[row])
     null_aris, cluster_counts = [], table["n_clusters"][is_split].to_numpy()
     graph = clusterings[-1].setting
-    with ProgressBar("null", _NULL_DRAW_COUNT, executor.options.progress, unit="draw") as bar:
+    with ProgressBar("null", _NULL_DRAW_COUNT, search.options.progress, unit="draw") as bar:
         for draw in range(_NULL_DRAW_COUNT):
-            null_executor = _draw_gaussian_null(executor, graph, draw)
-            null_aris.append(_compute_highest_aris(null_executor, graph, cluster_counts))
+            null_search = _draw_gaussian_null(search, graph, draw)
+            null_aris.append(_compute_highest_aris(null_search, graph, cluster_counts))
             bar.update()
     table.loc[is_split, "null_ari_min"] = np.fmin.reduce(null_aris)
     table.loc[is_split, "null_ari"] = np.fmax.reduce(null_aris)
 
 
-def _count_separations(executor: Executor, clustering: Clustering) -> float:
+def _count_separations(search: Search, clustering: Clustering) -> float:
     """Return the separated pairs of adjacent clusters, plus all connected components but one."""
     if clustering.n_clusters > MAX_BOUNDARY_CLUSTERS:
         return np.nan
     labels = clustering.labels
-    boundaries = measure_boundaries(labels, executor.build_geometry(clustering), _MAX_DENSITY_RATIO)
+    boundaries = measure_boundaries(labels, search.build_geometry(clustering), _MAX_DENSITY_RATIO)
     component_count, _ = connected_components(build_pair_mask(labels, boundaries))
     return (boundaries["verdict"] == Separation.SEPARATED).sum() + component_count - 1
 
 
-def _draw_gaussian_null(executor: Executor, graph: Setting, draw: int) -> Executor:
-    """Return the executor of a Gaussian sample with the clustered cells' mean and covariance."""
-    generator = np.random.default_rng([executor.options.random_state, draw])
-    clustered = np.flatnonzero(executor.clustered_mask)
-    coordinates = executor.get_coordinates(graph)[clustered, : graph.n_pcs]
+def _draw_gaussian_null(search: Search, graph: Setting, draw: int) -> Search:
+    """Return the search of a Gaussian sample with the clustered cells' mean and covariance."""
+    generator = np.random.default_rng([search.options.random_state, draw])
+    clustered = np.flatnonzero(search.dataset.clustered_mask)
+    coordinates = search.get_coordinates(graph)[clustered, : graph.n_pcs]
     variances, axes = np.linalg.eigh(np.atleast_2d(np.cov(coordinates, rowvar=False)))
     transform = (axes * np.sqrt(variances.clip(0))).T.astype(np.float32)
     noise = generator.standard_normal(coordinates[:_MAX_NULL_CELLS].shape, np.float32)
     # Each row takes the batch of one of these cells, which a bbknn graph needs.
     cells = clustered[np.linspace(0, len(clustered) - 1, len(noise)).astype(int)]
     sample = noise @ transform + coordinates.mean(axis=0)
-    return executor.replace_cells(sample, cells, _RUNS_PER_NULL)
+    options = search.options._replace(n_runs=_RUNS_PER_NULL)
+    return Search(options, search.parameters, search.dataset.with_coordinates(sample, cells))
 
 
-def _compute_highest_aris(
-    executor: Executor, graph: Setting, cluster_counts: np.ndarray
-) -> np.ndarray:
+def _compute_highest_aris(search: Search, graph: Setting, cluster_counts: np.ndarray) -> np.ndarray:
     """Return the highest median ARI at each of ``cluster_counts``, interpolated between counts."""
-    counts = bracket_cluster_counts(executor, graph, cluster_counts.min(), cluster_counts.max())
+    counts = bracket_cluster_counts(search, graph, cluster_counts.min(), cluster_counts.max())
     if (counts := counts[counts > 1]).empty:
         return np.full(len(cluster_counts), np.nan)
     reached = np.unique(counts)
     below = reached[(np.searchsorted(reached, cluster_counts, side="right") - 1).clip(0)]
     above = reached[np.searchsorted(reached, cluster_counts).clip(max=len(reached) - 1)]
     settings = graph.expand_resolutions(counts.index[counts.isin([*below, *above])])
-    scores = list(score_settings(executor, settings, cluster_counts=range(2, _MAX_NULL_CELLS)))
+    scores = list(score_settings(search, settings, cluster_counts=range(2, _MAX_NULL_CELLS)))
     medians = pd.Series([np.median(score.aris) for score in scores])
     highest = medians.groupby([score.clustering.n_clusters for score in scores]).max()
     return np.interp(cluster_counts, highest.index, highest)

@@ -29,9 +29,8 @@ from .._results.tables import (
 from .._search.storage import read_sweep_partitions
 from .._summary.result import ResultSummary, open_result
 from ..stages._pipeline import Pipeline
-from ..tl._preprocessing import resolve_preprocessing
-from ..tl._recipe import resolve_reference_name
-from ..tl._steps import prepare_subclusterers, resolve_published_reference
+from ..tl._labels import resolve_published_reference, resolve_reference_name
+from ..tl._preprocessing import prepare_subclusterers, resolve_preprocessing
 from ._metadata import add_stale_flag, attach_metadata
 
 

@@ -13,7 +13,7 @@ from .._core.states import Source
 from ._base import STAGE_TYPES, Stage
 from ._cells import Cells
 
-_CLUSTERING_NAMES = ("neighbors", "cluster")
+CLUSTERING_NAMES = ("neighbors", "cluster")
 
 
 class Pipeline(Mapping[str, Stage]):
@@ -122,7 +122,7 @@ class Pipeline(Mapping[str, Stage]):
     @cached_property
     def preprocessing(self) -> Pipeline:
         """The stages before ``neighbors``. There are none on stored coordinates."""
-        return self.select(takewhile(lambda name: name not in _CLUSTERING_NAMES, self))
+        return self.select(takewhile(lambda name: name not in CLUSTERING_NAMES, self))
 
     @cached_property
     def clustering(self) -> Pipeline:

@@ -3,16 +3,14 @@
 from ._boundaries import boundaries
 from ._cells import leave_out, subsample, thin_counts
 from ._clear import clear
-from ._compare import compare
 from ._differential_expression import differential_expression
 from ._markers import markers
-from ._representation import representation
 from ._search import grid_search, resolution_sweep
 from ._set_reference import set_reference
 from ._settings import integration_seed, n_neighbors, resolution, seed
 from ._snc import snc
-from ._stability import stability
-from ._vary import vary
+from ._stability import compare, stability
+from ._vary import representation, vary
 
 __all__ = [
     "boundaries",

@@ -25,6 +25,7 @@ from .._core.recipe import Recipe, build_recipe
 from .._core.states import ResultType
 from .._core.threads import resolve_thread_count
 from .._input.accessors import SlotKey, accept_accessors
+from .._input.clustering import read_clustering_inputs
 from .._input.columns import read_labels
 from .._input.counts import list_expression_sources
 from .._input.geometry import ClusteredGeometry, read_recipe_geometry
@@ -34,9 +35,9 @@ from .._io.fingerprints import compute_fingerprints
 from .._io.layout import list_result_keys
 from .._io.results import read_result
 from .._io.schema import escape_key, format_default_key
+from .._reference.context import complete_neighbor_parameters
 from .._results.result import Result
 from .._runs.reference import Reference
-from ._recipe import resolve_neighbor_parameters
 
 _COMPONENT_COUNT, _NEIGHBOR_COUNT = 30, 15
 
@@ -170,7 +171,7 @@ def _find_recipe(adata: AnnData, scored: Reference | None, use_rep: str | None) 
         return scored.recipe
     if use_rep is None and "connectivities" in adata.obsp:
         with suppress(ValueError):  # the graph has no known coordinates
-            recipe = build_recipe(resolve_neighbor_parameters(adata, {}))
+            recipe = build_recipe(complete_neighbor_parameters(read_clustering_inputs(adata), {}))
             return replace(recipe, obsp="connectivities")
     stored = [name for name in ("X_pca_harmony", "X_pca") if name in adata.obsm]
     use_rep = use_rep or next(iter([*stored, *list_clustering_representations(adata)]), None)

@@ -1,7 +1,8 @@
 """Perturb the data: the set of cells, or their sequencing depth."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import chain, product
 
 import numpy as np
 from anndata import AnnData
@@ -18,22 +19,20 @@ from .._execute.preprocessing import get_preprocessor
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.columns import read_labels
 from .._input.counts import format_source_name, read_counts
-from .._io.slots import check_anndata
 from .._runs.runs import Plan, Run, check_run_count, derive_seed, make_unchanged_run
 from .._runs.subsamples import (
     SUBSAMPLE_FRACTION,
     SUBSAMPLE_RUN_COUNT,
     check_cell_count,
+    derive_entropy,
     draw_subsamples,
     get_min_cell_count,
 )
 from ..stages import Input
-from ..stages._cells import Thinning
+from ..stages._expression import Thinning
 from ..stages._pipeline import Pipeline
 from ._docs import with_shared_docs
-from ._options import Options
-from ._perturb import run_tool
-from ._planning import EMBED_ADVICE, Embed, PlanningContext, describe_fixed_stages, validate_embed
+from ._perturb import EMBED_ADVICE, Embed, PlanningContext, run_tool, validate_options
 from ._statement import PipelineChoice
 
 _FIXED_GRAPH = "the stored graph's edges among those cells and the clustering settings"
@@ -90,24 +89,20 @@ def subsample(
     >>> scstab.get.summary(adata, by="value")["n_cells_min"].tolist()
     [300, 540]
     """
-    options = Options(
-        name, engine, key_added, store, random_state, n_jobs, progress, copy, pipeline
-    )
-    check_anndata(adata)
+    options = validate_options(locals())
     fractions = validate_fractions(fraction)
     check_run_count(len(fractions) * validate_integer("n_runs", n_runs))
-    validate_embed(embed, pipeline)
     if (callable(embed) or embed == "standard") and not rebuild_graph:
         raise ValueError(
             "embed computes new coordinates, which need a new graph: drop rebuild_graph=False."
         )
-    if stratify is not None:
-        read_labels(adata, stratify, "stratify")
-
-    def create_plans(context: PlanningContext) -> list[Plan]:
-        return [plan_subsample(context, embed, fractions, n_runs, stratify, rebuild=rebuild_graph)]
-
-    return run_tool(adata, reference, create_plans, options)
+    strata = (
+        None if stratify is None else (stratify, read_labels(adata, stratify, "stratify").codes)
+    )
+    values = embed, fractions, n_runs, strata
+    return run_tool(
+        options, lambda context: [plan_subsample(context, *values, rebuild=rebuild_graph)]
+    )
 
 
 def plan_subsample(
@@ -115,39 +110,48 @@ def plan_subsample(
     embed: Embed,
     fractions: Sequence[float] = (SUBSAMPLE_FRACTION,),
     n_runs: int = SUBSAMPLE_RUN_COUNT,
-    stratify: str | None = None,
+    strata: tuple[str, np.ndarray] | None = None,
     *,
     rebuild: bool = True,
 ) -> Plan:
-    pipeline = (
-        context.get_pipeline(embed) if rebuild else context.get_stored_pipeline(rebuild=False)
-    )
-    name, random_state = "subsample" if rebuild else "subsample_graph", context.random_state
-    strata: np.ndarray = np.zeros(context.adata.n_obs, np.int8)
-    if stratify is not None:
-        strata = read_labels(context.adata, stratify, "stratify").codes
+    """``strata`` has the name and the codes of a column."""
+    if rebuild:
+        name, pipeline = "subsample", context.get_pipeline(embed, is_required=False)
+    else:
+        name, pipeline = "subsample_graph", context.get_stored_pipeline(rebuild=False)
+    column, codes = strata or ("", np.zeros(context.adata.n_obs, np.int8))
+    masks = (draw_subsamples(codes, value, n_runs, context.random_state) for value in fractions)
+    draws = _iterate_draws(name, pipeline, fractions, n_runs, context.random_state)
     runs = []
-    for fraction in fractions:
-        for index, cell_mask in enumerate(draw_subsamples(strata, fraction, n_runs, random_state)):
-            check_cell_count(pipeline.recipe, int(cell_mask.sum()), rebuild=rebuild)
-            run = _create_fraction_run(name, fractions, fraction, index, pipeline)
-            run = replace(run, rebuild=rebuild, cell_mask=cell_mask)
-            runs.append(run.reseed(derive_seed(random_state, round(fraction * 1e9), index)))
-    stratification = f" of each {stratify}" if stratify else ""
+    for (run, _), cell_mask in zip(draws, chain.from_iterable(masks), strict=True):
+        check_cell_count(pipeline.recipe, int(cell_mask.sum()), rebuild=rebuild)
+        runs.append(replace(run, rebuild=rebuild, cell_mask=cell_mask))
+    stratification = f" of each {column}" if column else ""
     changed = f"the cells, to a random {_format_percentages(fractions)}{stratification}"
-    held_fixed = describe_fixed_stages(pipeline) if rebuild else _FIXED_GRAPH
+    held_fixed = _describe_fixed_stages(pipeline) if rebuild else _FIXED_GRAPH
     return Plan(PerturbationKind.SUBSAMPLE, name, changed, held_fixed, runs, pipeline)
 
 
-def _create_fraction_run(
-    name: str, fractions: Sequence[float], fraction: float, index: int, pipeline: Pipeline
-) -> Run:
-    prefix = name if len(fractions) == 1 else f"{name}_{fraction:.4g}"
-    return Run(f"{prefix}_{index:02}", "fraction", f"{fraction:.4g}", pipeline, rebuild=True)
+def _iterate_draws(
+    name: str, pipeline: Pipeline, fractions: Sequence[float], n_runs: int, random_state: int
+) -> Iterator[tuple[Run, Thinning]]:
+    """Yield ``n_runs`` runs for each fraction, each with the thinning that has its seed."""
+    for fraction, index in product(fractions, range(n_runs)):
+        prefix = name if len(fractions) == 1 else f"{name}_{fraction:.4g}"
+        run = Run(f"{prefix}_{index:02}", "fraction", f"{fraction:.4g}", pipeline, rebuild=True)
+        entropy = derive_entropy(random_state, fraction, index)
+        yield run.reseed(derive_seed(*entropy)), Thinning(fraction, entropy)
 
 
 def _format_percentages(fractions: Sequence[float]) -> str:
     return join_words(f"{100 * fraction:.4g}%" for fraction in fractions)
+
+
+def _describe_fixed_stages(pipeline: Pipeline) -> str:
+    if titles := pipeline.preprocessing.list_titles():
+        stages = join_words(titles)
+        return f"the clustering settings (the preprocessing was rerun in every run: {stages})"
+    return "the stored coordinates (the preprocessing was not rerun) and the clustering settings"
 
 
 @accept_accessors
@@ -191,24 +195,15 @@ def leave_out(
     >>> list(scstab.get.runs(adata).index[:3])
     ['leave_out_donor_A', 'leave_out_donor_B', 'leave_out_donor_C']
     """
-    options = Options(
-        name, engine, key_added, store, random_state, n_jobs, progress, copy, pipeline
-    )
-    check_anndata(adata)
-    validate_embed(embed, pipeline)
+    options = validate_options(locals())
     groups = read_labels(adata, groupby, "groupby")
     check_run_count(len(groups.names), f"{groupby!r} should name samples or donors, not cells")
-    return run_tool(
-        adata,
-        reference,
-        lambda context: [_plan_leave_out(context, embed, groupby, groups)],
-        options,
-    )
+    return run_tool(options, lambda context: [_plan_leave_out(context, embed, groupby, groups)])
 
 
 def _plan_leave_out(context: PlanningContext, embed: Embed, groupby: str, groups: Labels) -> Plan:
-    pipeline, scored_mask = context.get_pipeline(embed), context.reference.labels.codes >= 0
-    name = f"leave_out_{slugify(groupby)}"
+    pipeline = context.get_pipeline(embed, is_required=False)
+    name, scored_mask = f"leave_out_{slugify(groupby)}", context.reference.labels.codes >= 0
     min_cell_count = get_min_cell_count(pipeline.recipe, rebuild=True)
     runs, omitted_shares, skip_reasons = [], [], []
     for group in groups.order:
@@ -226,7 +221,7 @@ def _plan_leave_out(context: PlanningContext, embed: Embed, groupby: str, groups
         f"the cells, by leaving out one {groupby} at a time ({format_count(len(runs), 'group')} of "
         f"{min(omitted_shares):.1%} to {max(omitted_shares):.1%} of the scored cells)"
     )
-    held_fixed, skipped = describe_fixed_stages(pipeline), " ".join(skip_reasons)
+    held_fixed, skipped = _describe_fixed_stages(pipeline), " ".join(skip_reasons)
     return Plan(PerturbationKind.LEAVE_OUT, name, changed, held_fixed, runs, pipeline, skipped)
 
 
@@ -283,25 +278,27 @@ def thin_counts(
     >>> scstab.get.summary(adata).loc["thin_counts", "changed"]
     'the sequencing depth, to 50% by binomial thinning'
     """
-    options = Options(
-        name, engine, key_added, store, random_state, n_jobs, progress, copy, pipeline
-    )
-    check_anndata(adata)
+    options = validate_options(locals())
     fractions = validate_fractions(fraction)
     check_run_count(len(fractions) * validate_integer("n_runs", n_runs))
-    validate_embed(embed, pipeline)
     if embed == "fixed":
         raise ValueError("Thinned counts need new coordinates: omit embed='fixed'.")
     counts = read_counts(adata, layer, use_raw)
 
     def create_plans(context: PlanningContext) -> list[Plan]:
-        stages = context.get_pipeline(embed if callable(embed) else "inferred")
+        stages = context.get_pipeline(embed if callable(embed) else "auto")
         if not _starts_from_counts(stages, context, counts):
             goal = f"be rerun from the counts in {format_source_name(layer, use_raw)}"
             raise context.create_error(goal, EMBED_ADVICE)
-        return [_plan_thinning(stages, fractions, n_runs, context.random_state)]
+        draws = _iterate_draws("thin_counts", stages, fractions, n_runs, context.random_state)
+        runs = [replace(run, thinning=thinning) for run, thinning in draws]
+        changed = f"the sequencing depth, to {_format_percentages(fractions)} by binomial thinning"
+        held_fixed = f"the cells and {_describe_fixed_stages(stages)}"
+        return [
+            Plan(PerturbationKind.THIN_COUNTS, "thin_counts", changed, held_fixed, runs, stages)
+        ]
 
-    return run_tool(adata, reference, create_plans, options, counts=counts)
+    return run_tool(options, create_plans, counts=counts)
 
 
 def _starts_from_counts(pipeline: Pipeline, context: PlanningContext, counts: AnnData) -> bool:
@@ -313,17 +310,3 @@ def _starts_from_counts(pipeline: Pipeline, context: PlanningContext, counts: An
         return own is not None
     totals = load_into_memory(counts.X) @ np.ones(counts.n_vars, np.float32)
     return np.allclose(own.sum_rows(), totals, rtol=1e-4)
-
-
-def _plan_thinning(
-    pipeline: Pipeline, fractions: list[float], n_runs: int, random_state: int
-) -> Plan:
-    runs = []
-    for fraction in fractions:
-        for index in range(n_runs):
-            seed = (random_state, round(fraction * 1e9), index)
-            run = _create_fraction_run("thin_counts", fractions, fraction, index, pipeline)
-            runs.append(replace(run, thinning=Thinning(fraction, seed)).reseed(derive_seed(*seed)))
-    changed = f"the sequencing depth, to {_format_percentages(fractions)} by binomial thinning"
-    held_fixed = f"the cells and {describe_fixed_stages(pipeline)}"
-    return Plan(PerturbationKind.THIN_COUNTS, "thin_counts", changed, held_fixed, runs, pipeline)

@@ -28,25 +28,22 @@ from .._input.accessors import SlotKey, accept_accessors
 from .._input.columns import read_labels
 from .._io.commit import check_slots_free, check_writable_adata, validate_key
 from .._io.entries import find_result_key, read_entry, read_user_params
-from .._io.fingerprints import check_staleness, compute_fingerprints
+from .._io.fingerprints import Fingerprints, check_staleness
 from .._io.saving import resolve_store
 from .._io.schema import format_partitions_key
 from .._io.slots import read_setting
 from .._reference.context import validate_restriction, validate_stated_parameters
-from .._results.recovery import MIN_JACCARD, MIN_RECOVERY, RecoveryThresholds
+from .._results.recovery import MIN_JACCARD, MIN_RECOVERY
 from .._runs.runs import check_run_count
 from .._runs.subsamples import SUBSAMPLE_FRACTION, SUBSAMPLE_RUN_COUNT
-from .._search.execution import (
-    Clustering,
-    Executor,
-    create_executor,
-)
-from .._search.grid import read_row_setting, recompute_row, run_grid_search
-from .._search.settings import (
+from .._search.execution import Search, SearchOptions, create_search
+from .._search.grid import (
     GRID_RUN_COUNT,
     GridArguments,
-    SearchOptions,
+    read_row_setting,
+    recompute_row,
     resolve_grid,
+    run_grid_search,
 )
 from .._search.storage import (
     check_inputs_not_replaced,
@@ -55,9 +52,8 @@ from .._search.storage import (
     save_search,
 )
 from .._search.sweep import MIN_SHARE, SweepRule, run_sweep
-from ._options import validate_store
+from ._perturb import validate_store
 from ._search_input import (
-    SweepInput,
     add_preprocessing,
     resolve_parameters,
     resolve_partitions,
@@ -165,12 +161,8 @@ def resolution_sweep(
     >>> adata.uns["resolution_sweep"]["finest_passing"]
     0.3
     """
-    check_writable_adata(adata, copy)
-    validate_key("key_added", key_added)
+    options = _validate_options(locals())
     validate_store(store)
-    options = _validate_options(
-        n_runs, fraction, random_state, engine, embed, min_jaccard, min_recovery, n_jobs, progress
-    )
     rule = SweepRule(
         validate_proportion("min_share", min_share),
         None if margin is None else validate_proportion("margin", margin),
@@ -186,15 +178,41 @@ def resolution_sweep(
     input_columns = [*columns, restriction[0]] if restriction else columns
     check_inputs_not_replaced(adata, key_added, ResultType.SWEEP, input_columns)
     if not columns:
-        sweep_input = resolve_resolutions(adata, resolutions, stated, restriction, options)
+        search, settings = resolve_resolutions(options, resolutions, stated, restriction)
     elif conflicting := ["resolutions", *stated] if resolutions else list(stated):
         raise ValueError(
             f"Each of partitions= is scored under its recipe, so omit {quote_names(conflicting)}. "
             "To state a column's recipe, call scstab.tl.set_reference first."
         )
     else:
-        sweep_input = resolve_partitions(adata, columns, restriction, options)
-    return _sweep_and_save(adata, key_added, sweep_input, rule, store, copy)
+        search, settings, restriction = resolve_partitions(options, columns, restriction)
+
+    names = reserve_columns(adata, key_added, (f"{key_added}_{x.resolution:.4g}" for x in settings))
+    store = resolve_store(adata, key_added, store)
+    if in_obs := store == Store.OBS and not columns:
+        check_slots_free(adata, key_added, ResultType.SWEEP, obs=names)
+    else:
+        check_slots_free(
+            adata, key_added, ResultType.SWEEP, obsm=[format_partitions_key(key_added)]
+        )
+    shared = search.find_shared_parameters(settings)
+    logger.info("Sweeping with %s.", ", ".join(f"{name}={shared[name]!r}" for name in shared))
+    search = add_preprocessing(search, settings)
+    clusterings, entry = run_sweep(search, settings, rule)
+
+    references = {
+        name: (bool(columns) and clustering.reference) or search.build_reference(name, clustering)
+        for name, clustering in zip(names, clusterings, strict=True)
+    }
+    row_names = [reference.name for reference in references.values()]
+    entry["table"].index = pd.Index(row_names, dtype=object, name="column")
+    entry["params"] = params = shared | rule._asdict() | search.list_params()
+    params |= {"n_obs": adata.n_obs, "store": store, "user_partitions": bool(columns)}
+    params["user_clustering"] = "" if columns else "".join(item.name for item in clusterings)
+    if restriction:
+        params["restrict_to"], params["restrict_to_categories"] = restriction
+    fingerprints = search.fingerprint_inputs(settings, [params.get("restrict_to"), *columns])
+    return save_search(options, ResultType.SWEEP, entry, fingerprints, references, in_obs=in_obs)
 
 
 @accept_accessors
@@ -299,11 +317,7 @@ def grid_search(
     >>> adata.obs["grid_search"].nunique()
     4
     """
-    check_writable_adata(adata, copy)
-    validate_key("key_added", key_added)
-    options = _validate_options(
-        n_runs, fraction, random_state, engine, embed, min_jaccard, min_recovery, n_jobs, progress
-    )
+    options = _validate_options(locals())
     validate_size = partial(validate_integer, lowest=2)
     arguments = GridArguments(
         validate_list("use_rep", use_rep, validate_string),
@@ -318,169 +332,84 @@ def grid_search(
     if row is not None:
         passed = {name: value or None for name, value in arguments._asdict().items()}
         passed |= {**columns, "metric": metric, **options.to_params(), "engine": engine}
-        return _write_row(adata, key_added, validate_integer("row", row, 0), passed, options, copy)
+        return _write_row(options, validate_integer("row", row, 0), passed)
 
-    label_codes = {
-        parameter: read_labels(adata, name, parameter).codes for parameter, name in columns.items()
+    codes = {
+        parameter: read_labels(adata, columns[parameter], parameter).codes for parameter in columns
     }
     check_inputs_not_replaced(adata, key_added, ResultType.GRID_SEARCH, columns.values())
     stated = validate_stated_parameters(use_rep=next(iter(arguments.use_rep), None), metric=metric)
     parameters = resolve_parameters(adata, stated)
-    user = resolve_user_clustering(adata, parameters, options)
+    users = resolve_user_clustering(options, parameters)
     arguments = arguments._replace(use_rep=arguments.use_rep or [parameters["use_rep"]])
-    grid = resolve_grid(adata, arguments, user.setting if user else None, fraction)
+    grid = resolve_grid(adata, arguments, users[0].setting if users else None, fraction)
     del parameters["use_rep"], parameters["n_pcs"]
     parameters["n_neighbors"] = max(graph.n_neighbors for graph in grid.graphs)
+    search = add_preprocessing(create_search(options, parameters, users), grid.graphs)
+    table = run_grid_search(search, grid, codes)
 
-    executor = create_executor(adata, parameters, options)
-    executor = add_preprocessing(adata, executor, grid.graphs, [user] if user else [])
-    table = run_grid_search(executor, grid, user, label_codes)
-    params = {
-        "recipe": parameters,
-        "n_clusters": grid.n_clusters,
-        "searched_resolutions": not grid.resolutions,
-        "user_clustering": user.name if user and grid.resolutions else "",
-        "engine": engine,
-        **columns,
-        **options.to_params(),
-        **executor.describe_preprocessing(),
-    }
+    params = {"recipe": parameters, "n_clusters": grid.n_clusters, "engine": engine, **columns}
+    params |= search.list_params() | {"searched_resolutions": not grid.resolutions}
+    params["user_clustering"] = users[0].name if users and grid.resolutions else ""
     # Under "random_state", it would be read as scanpy's record of the column's seed.
     params["seed"] = params.pop("random_state")
     if n_clusters is not None:
         params["row"] = int((table["selected"] & (table["n_clusters"] == n_clusters)).idxmax())
-    fingerprints = compute_fingerprints(
-        adata,
-        labels=[*columns.values(), *executor.list_columns()],
-        representations=arguments.use_rep,
-    )
-    entry = {"table": table, "params": params}
-    return _save_grid_search(adata, key_added, entry, fingerprints, executor, user, copy)
+    fingerprints = search.fingerprint_inputs(grid.graphs, columns.values())
+    return _save_grid_search(search, table, params, fingerprints)
 
 
-def _validate_options(
-    n_runs: int,
-    fraction: float,
-    random_state: Seed,
-    engine: str,
-    embed: str,
-    min_jaccard: float,
-    min_recovery: float,
-    n_jobs: int | None,
-    progress: bool,
-) -> SearchOptions:
-    resolve_thread_count(n_jobs)
-    check_run_count(validate_integer("n_runs", n_runs))
-    return SearchOptions(
-        int(n_runs),
-        validate_fraction("fraction", fraction),
-        validate_seed(random_state),
-        validate_choice("engine", engine, ENGINE_NAMES),
-        validate_choice("embed", embed, ("auto", "standard", "fixed")),
-        RecoveryThresholds(min_jaccard, min_recovery),
-        n_jobs,
-        progress,
+def _validate_options(arguments: Mapping[str, Any]) -> SearchOptions:
+    """Return the shared options among ``arguments``, which are a search's ``locals()``."""
+    options = SearchOptions(**{name: arguments[name] for name in SearchOptions._fields})
+    check_writable_adata(options.adata, options.copy)
+    validate_key("key_added", options.key_added)
+    resolve_thread_count(options.n_jobs)
+    check_run_count(n_runs := validate_integer("n_runs", options.n_runs))
+    validate_choice("engine", options.engine, ENGINE_NAMES)
+    validate_choice("embed", options.embed, ("auto", "standard", "fixed"))
+    return options._replace(
+        n_runs=n_runs,
+        fraction=validate_fraction("fraction", options.fraction),
+        random_state=validate_seed(options.random_state),
+        min_jaccard=float(options.thresholds.min_jaccard),
+        min_recovery=float(options.min_recovery),
     )
 
 
-def _sweep_and_save(
-    adata: AnnData,
-    key: str,
-    sweep_input: SweepInput,
-    rule: SweepRule,
-    store: str | None,
-    copy: bool,
-) -> AnnData | None:
-    executor, settings, user_clusterings, restriction, has_user_partitions = sweep_input
-    names = reserve_columns(adata, key, (f"{key}_{entry.resolution:.4g}" for entry in settings))
-    store = resolve_store(adata, key, store)
-    if in_obs := store == Store.OBS and not has_user_partitions:
-        check_slots_free(adata, key, ResultType.SWEEP, obs=names)
-    else:
-        check_slots_free(adata, key, ResultType.SWEEP, obsm=[format_partitions_key(key)])
-    shared = executor.find_shared_parameters(settings, user_clusterings)
-    logger.info("Sweeping with %s.", ", ".join(f"{name}={shared[name]!r}" for name in shared))
-
-    executor = add_preprocessing(adata, executor, settings, user_clusterings)
-    clusterings, entry = run_sweep(executor, settings, user_clusterings, rule)
-    references = [
-        (has_user_partitions and clustering.reference)
-        or executor.build_reference(name, clustering, clustering.setting.use_rep)
-        for name, clustering in zip(names, clusterings, strict=True)
-    ]
-    columns = [reference.name for reference in references]
-    entry["table"].index = pd.Index(columns, dtype=object, name="column")
-    entry["params"] = {
-        **shared,
-        **rule._asdict(),
-        **executor.options.to_params(),
-        **executor.describe_preprocessing(),
-        "n_obs": adata.n_obs,
-        "store": store,
-        "user_partitions": has_user_partitions,
-        "user_clustering": "" if has_user_partitions else "".join(c.name for c in clusterings),
-    }
-    if restriction:
-        entry["params"]["restrict_to"], entry["params"]["restrict_to_categories"] = restriction
-    labels = [entry["params"].get("restrict_to"), *executor.list_columns()]
-    fingerprints = compute_fingerprints(
-        adata,
-        labels=[*labels, *columns] if has_user_partitions else labels,
-        representations=[setting.use_rep for setting in settings],
-    )
-    partitions = dict(zip(names, references, strict=True))
-    return save_search(
-        adata, key, ResultType.SWEEP, entry, fingerprints, partitions, in_obs=in_obs, copy=copy
-    )
-
-
-def _write_row(
-    adata: AnnData,
-    key: str,
-    row: int,
-    passed: Mapping[str, Any],
-    options: SearchOptions,
-    copy: bool,
-) -> AnnData | None:
+def _write_row(options: SearchOptions, row: int, passed: Mapping[str, Any]) -> AnnData | None:
     """Write a row of the stored search. ``passed`` has the arguments that define a search."""
+    adata, key = options.adata, options.key_added
     entry = read_entry(adata, find_result_key(adata, key, [ResultType.GRID_SEARCH]))
     table, params = entry["table"], read_user_params(entry)
     params["recipe"] = {name: read_setting(params["recipe"], name) for name in params["recipe"]}
     stored = {name: params.get(name) for name in options.to_params()}
     stored |= {"random_state": params["seed"], "engine": params["engine"]}
     defaults = signature(grid_search).parameters
-    if conflicting := [
-        name
-        for name, value in passed.items()
-        if value not in (defaults[name].default, stored.get(name))
-    ]:
+    conflicting = [
+        name for name in passed if passed[name] not in (defaults[name].default, stored.get(name))
+    ]
+    if conflicting:
         raise ValueError(f"row= reads the stored search, so omit {quote_names(conflicting)}.")
     if row >= len(table):
         raise ValueError(f"row must be between 0 and {len(table) - 1}, not {row}.")
     if staleness := check_staleness(adata, fingerprints := entry["params"]["fingerprints"]):
         raise ValueError(staleness.format_warnings(key)[0])
     options = options._replace(engine=params["engine"], fraction=params["fraction"], embed="fixed")
-    executor = create_executor(adata, params["recipe"], options)
-    executor = add_preprocessing(adata, executor, [read_row_setting(table, row)], [])
     is_user_row = params.get("user_clustering") and table["present"].iloc[row]
-    user = resolve_user_clustering(adata, params["recipe"], options) if is_user_row else None
-    entry = {"table": table, "params": params | {"row": row}}
-    return _save_grid_search(adata, key, entry, fingerprints, executor, user, copy)
+    users = resolve_user_clustering(options, params["recipe"]) if is_user_row else []
+    search = create_search(options, params["recipe"], users)
+    search = add_preprocessing(search, [read_row_setting(table, row)])
+    return _save_grid_search(search, table, params | {"row": row}, fingerprints)
 
 
 def _save_grid_search(
-    adata: AnnData,
-    key: str,
-    entry: dict[str, Any],
-    fingerprints: Mapping[str, Any],
-    executor: Executor,
-    user_clustering: Clustering | None,
-    copy: bool,
+    search: Search, table: pd.DataFrame, params: dict[str, Any], fingerprints: Fingerprints
 ) -> AnnData | None:
-    """Save the search and, if its parameters have a ``row``, that row's partition."""
-    params, partitions, coordinates = entry["params"], {}, {}
+    """Save the search and, if ``params`` has a ``row``, that row's partition."""
+    adata, key, partitions, coordinates = search.options.adata, search.options.key_added, {}, {}
     if "row" in params:
-        clustering = recompute_row(executor, entry["table"], params["row"], user_clustering)
+        clustering = recompute_row(search, table, params["row"])
         (column,), use_rep = reserve_columns(adata, key, [key]), clustering.setting.use_rep
         if column != key:
             emit_warning(
@@ -488,12 +417,15 @@ def _save_grid_search(
                 f"new labels are in obs[{column!r}]."
             )
         if n_top_genes := clustering.setting.n_top_genes:
-            computed = executor.get_coordinates(clustering.setting)
+            computed = search.get_coordinates(clustering.setting)
             use_rep = reserve_representation(adata, f"{use_rep}_{n_top_genes}_genes", computed)
             coordinates[use_rep] = computed
-        reference = executor.build_reference(column, clustering, use_rep)
         # The user asked for this clustering, so tools find it without being given its name.
-        partitions[column] = replace(reference, is_stated=True)
+        partitions[column] = replace(
+            search.build_reference(column, clustering, use_rep), is_stated=True
+        )
         params |= {"column": column, "row_use_rep": use_rep}
-    values = ResultType.GRID_SEARCH, entry, fingerprints, partitions
-    return save_search(adata, key, *values, coordinates=coordinates, copy=copy)
+    entry, kind = {"table": table, "params": params}, ResultType.GRID_SEARCH
+    return save_search(
+        search.options, kind, entry, fingerprints, partitions, coordinates=coordinates
+    )

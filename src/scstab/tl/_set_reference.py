@@ -1,7 +1,8 @@
 """State how a reference was made."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -23,27 +24,25 @@ from .._reference.context import (
     validate_stated_parameters,
 )
 from .._reference.functions import check_user_functions
-from .._reference.recover import (
-    ResolvedRecipe,
-    build_custom_reference,
-    load_saved_recipe,
-    recover_recipe,
-)
+from .._reference.inputs import ClusteringInputs
+from .._reference.recover import ResolvedRecipe, recover_recipe
+from .._reference.steps import infer_steps
 from .._runs.reference import Reference
 from .._runs.runs import list_control_seeds, make_unchanged_run
 from ..stages import Function
 from ..stages._clustering import build_clustering
 from ..stages._harmony import encode_batches
-from ._preprocessing import resolve_preprocessing
-from ._recipe import resolve_reference_name
-from ._standard import use_standard_pipeline
+from ._labels import StepSource, list_stated_sources, resolve_reference_name, resolve_steps
+from ._preprocessing import prepare_subclusterers, resolve_preprocessing
 from ._statement import (
+    STATEABLE_PARAMETERS,
     PipelineChoice,
+    recover_stated_recipe,
     resolve_stated_pipeline,
     select_engine_function,
+    use_standard_pipeline,
     validate_pipeline,
 )
-from ._steps import find_step_sources, prepare_subclusterers, resolve_steps, validate_steps
 
 
 @accept_accessors
@@ -134,79 +133,86 @@ def set_reference(
     >>> adata.uns["scstab_references"]["leiden"]["reproduced"]
     'exactly'
     """
+    arguments = locals() | {"random_state": _get_original_seed(random_state)}
     check_writable_adata(adata, copy)
     validate_engine(engine)
+    validate_pipeline(pipeline)
     if neighbors_key is not None and obsp is not None:
         raise ValueError("Pass neighbors_key= or obsp=, not both.")
-    parameters = validate_stated_parameters(
-        resolution=resolution,
-        algorithm=algorithm,
-        obsp=obsp,
-        use_rep=use_rep,
-        n_pcs=n_pcs,
-        n_neighbors=n_neighbors,
-        metric=metric,
-        flavor=flavor,
-        n_iterations=n_iterations,
-        use_weights=use_weights,
-        random_state=_get_original_seed(random_state),
-    )
+    parameters = validate_stated_parameters(**{key: arguments[key] for key in STATEABLE_PARAMETERS})
     statement = StatedRecipe(parameters, neighbors_key, validate_restriction(restrict_to))
+    batch_names = validate_list("batch", batch, validate_string)
     inputs = read_clustering_inputs(adata, n_jobs)
     name = resolve_reference_name(adata, reference, inputs)
-    labels = read_labels(adata, name, "reference")
-    labels = restrict_labels(adata, labels, statement.restrict_to)
-    states_one_clustering = statement != StatedRecipe({}) or callable(engine)
-    validate_pipeline(pipeline)
-    batch_names = validate_list("batch", batch, validate_string)
     if isinstance(pipeline, str):
         if steps is not None or batch_names or statement.restrict_to or callable(engine):
             raise ValueError(
                 "pipeline='standard' takes only parameters of the graph and the clusterer. Omit "
                 "steps=, batch=, restrict_to= and an engine function."
             )
-        with use_standard_pipeline(adata, name, statement, n_jobs, copy=copy) as target:
+        with use_standard_pipeline(adata, name, statement, n_jobs, copy) as target:
             return target if copy else None
-    if pipeline is not None:
-        if statement != StatedRecipe({}) or steps is not None or batch_names:
-            raise ValueError("pipeline= states every stage. Omit the other parameters.")
-        engine = select_engine_function(pipeline, engine)
-        resolved = resolve_stated_pipeline(adata, name, pipeline, engine, inputs)
-        stated, _ = prepare_subclusterers(adata, resolved.reference, resolved.dataset)
-        record = encode_saved_reference(adata, replace(stated, is_stated=True))
-        return save_references(adata, {name: record}, copy=copy)
-    for column in batch_names:
-        encode_batches(pd.Series(read_labels(adata, column, "batch").to_categorical(), name=column))
-    sources = [] if steps is None else validate_steps(steps)
-    saved = load_current_reference(adata, name, labels)
-    has_second_object = saved is not None and any(step.is_separate for step in saved.steps)
-    if states_one_clustering and (sources or has_second_object):
-        raise ValueError(
-            f"{name!r} takes no recipe parameters, because it has steps, and each step has its "
-            "own. State them with set_reference on the column of that step."
-        )
-    has_stated_steps = bool(sources)
-    if not (sources or states_one_clustering):
-        sources, has_stated_steps = find_step_sources(adata, name, labels, inputs)
-    if sources:
-        checked = resolve_steps(
-            adata, name, sources, engine, inputs, is_stated=True, is_inferred=not has_stated_steps
-        ).reference
-    elif callable(engine):
-        custom = build_custom_reference(inputs, name, labels, statement)
-        checked = _check_function(load_saved_recipe(inputs, custom), engine)
+    if pipeline is None:
+        for column in batch_names:
+            labels = read_labels(adata, column, "batch")
+            encode_batches(pd.Series(labels.to_categorical(), name=column))
+        checked = _resolve_statement(adata, name, statement, _validate_steps(steps), engine, inputs)
+    elif statement != StatedRecipe({}) or steps is not None or batch_names:
+        raise ValueError("pipeline= states every stage. Omit the other parameters.")
     else:
-        checked = recover_recipe(
-            InferenceContext(
-                inputs, name, labels, statement, allows_steps=not states_one_clustering
-            ),
-            engine,
-        ).reference
+        engine = select_engine_function(pipeline, engine)
+        checked, dataset, _ = resolve_stated_pipeline(adata, name, pipeline, engine, inputs)
+        checked = replace(prepare_subclusterers(adata, checked, dataset)[0], is_stated=True)
     if batch_names:
         dataset = inputs.make_dataset(checked.recipe, checked.clustered_mask)
         preprocessing = resolve_preprocessing(adata, checked, dataset, batch_names)
         checked = replace(checked, preprocessing=preprocessing)
     return save_references(adata, {name: encode_saved_reference(adata, checked)}, copy=copy)
+
+
+def _validate_steps(steps: Any) -> list[StepSource]:
+    def is_step(source: object) -> bool:
+        match source:
+            case str() | (AnnData(), str()):
+                return True
+        return False
+
+    match [steps] if isinstance(steps, str) else steps:
+        case None:
+            return []
+        case [str(first), *others] if all(map(is_step, others)):
+            return [first, *others]
+    raise ValueError(
+        "steps must be a list of clusterings, parent first. The first is a column of .obs, and "
+        "each other a column or (subset_adata, column), as in ['leiden', (t_cells, 'leiden')]."
+    )
+
+
+def _resolve_statement(
+    adata: AnnData,
+    name: str,
+    statement: StatedRecipe,
+    sources: Sequence[StepSource],
+    engine: EngineChoice,
+    inputs: ClusteringInputs,
+) -> Reference:
+    labels = restrict_labels(adata, read_labels(adata, name, "reference"), statement.restrict_to)
+    if statement != StatedRecipe({}) or callable(engine):
+        saved = load_current_reference(adata, name, labels)
+        if sources or (saved and any(step.is_separate for step in saved.steps)):
+            raise ValueError(
+                f"{name!r} takes no recipe parameters, because it has steps, and each step has its "
+                "own. State them with set_reference on the column of that step."
+            )
+        resolved = recover_stated_recipe(inputs, name, labels, statement, engine)
+        return _check_function(resolved, engine) if callable(engine) else resolved.reference
+    resolve = partial(resolve_steps, adata, name, engine=engine, inputs=inputs, is_stated=True)
+    if sources := sources or list_stated_sources(adata, name, labels):
+        return resolve(sources).reference
+    if sources := [step.name for step in infer_steps(inputs, name, labels)]:
+        return resolve(sources, is_inferred=True).reference
+    context = InferenceContext(inputs, name, labels, statement, allows_steps=True)
+    return recover_recipe(context, engine).reference
 
 
 def _get_original_seed(random_state: Seed | None) -> int | None:

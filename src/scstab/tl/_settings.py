@@ -1,24 +1,22 @@
 """Perturb the resolution, the number of neighbours or a seed."""
 
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from functools import partial
 
 from anndata import AnnData
 
 from .._core.arguments import Seed, validate_integer, validate_list, validate_positive
 from .._core.errors import UnsupportedError
-from .._core.messages import join_words
 from .._core.states import PerturbationKind
 from .._execute.engines import EngineChoice
 from .._input.accessors import SlotKey, accept_accessors
-from .._io.slots import check_anndata
 from .._runs.runs import Plan, Run, check_run_count
 from ..stages import Harmony, Input
 from ..stages._pipeline import Pipeline
 from ._docs import with_shared_docs
-from ._options import Options
-from ._perturb import run_tool
-from ._planning import PlanningContext
+from ._perturb import PlanningContext, run_tool, validate_options
+from ._vary import describe_change, vary_parameter
 
 SEED_RUN_COUNT = 5
 _RESOLUTION_FACTORS = (0.8, 0.9, 1.1, 1.2)
@@ -61,10 +59,10 @@ def resolution(
     >>> list(scstab.get.partitions(adata))
     ['resolution_0.4', 'resolution_0.6']
     """
-    options = Options(name, engine, key_added, store, random_state, n_jobs, progress, copy)
+    options = validate_options(locals())
     values = validate_list("resolutions", resolutions, validate_positive)
     check_run_count(len(values))
-    return run_tool(adata, reference, lambda context: [plan_resolution(context, values)], options)
+    return run_tool(options, lambda context: [plan_resolution(context, values)])
 
 
 def plan_resolution(context: PlanningContext, resolutions: Sequence[float] = ()) -> Plan:
@@ -73,15 +71,10 @@ def plan_resolution(context: PlanningContext, resolutions: Sequence[float] = ())
     # Rounded, so that the run named 0.88 is the one that a user gets by typing 0.88.
     defaults = [float(f"{factor * own:.12g}") for factor in _RESOLUTION_FACTORS]
     runs = [
-        Run(
-            f"resolution_{value:.4g}",
-            "resolution",
-            f"{value:.4g}",
-            pipeline.set_parameters("cluster", resolution=value),
-        )
+        vary_parameter(pipeline, "cluster", "resolution", value)
         for value in resolutions or defaults
     ]
-    changed = f"the resolution, from {own:.4g} to {join_words(run.value for run in runs)}"
+    changed = describe_change("the resolution", own, runs)
     held_fixed = "the cells, the graph and the seed"
     return Plan(PerturbationKind.RESOLUTION, "resolution", changed, held_fixed, runs, pipeline)
 
@@ -121,13 +114,12 @@ def n_neighbors(
     >>> scstab.get.summary(adata).loc["n_neighbors", "changed"]
     'the number of neighbours, from 15 to 10 and 30'
     """
-    options = Options(name, engine, key_added, store, random_state, n_jobs, progress, copy)
+    options = validate_options(locals())
     values = validate_list("n_neighbors", n_neighbors, partial(validate_integer, lowest=2))
-    check_anndata(adata)
     if values and max(values) >= adata.n_obs:
         raise ValueError(f"{_describe_valid_range(adata.n_obs)}, not {max(values)}.")
     check_run_count(len(values))
-    return run_tool(adata, reference, lambda context: [plan_n_neighbors(context, values)], options)
+    return run_tool(options, lambda context: [plan_n_neighbors(context, values)])
 
 
 def _describe_valid_range(n_cells: int) -> str:
@@ -147,29 +139,14 @@ def plan_n_neighbors(context: PlanningContext, values: Sequence[int] = ()) -> Pl
     per_batch = recipe.neighbors_within_batch
     defaults = [n_batches * round(2 * per_batch / 3), n_batches * 2 * per_batch]
     requested = values or [k for k in defaults if k != recipe.n_neighbors]
-    runs = [
-        Run(
-            f"n_neighbors_{k}",
-            "n_neighbors",
-            str(k),
-            pipeline.set_parameters("neighbors", n_neighbors=k),
-            rebuild=True,
-        )
-        for k in requested
-        if 2 <= k < context.adata.n_obs
-    ]
-    if not runs:
+    if not (valid := [k for k in requested if 2 <= k < context.adata.n_obs]):
         raise UnsupportedError(f"{valid_range}, and no default is. Pass n_neighbors=.")
-    return Plan(
-        PerturbationKind.N_NEIGHBORS,
-        "n_neighbors",
-        f"the number of neighbours, from {recipe.n_neighbors} to "
-        + join_words(run.value for run in runs),
-        "the cells, their coordinates, the resolution and the seed",
-        runs,
-        pipeline,
-        skipped=f"One default run, because {valid_range}." if len(runs) < len(requested) else "",
-    )
+    runs = [vary_parameter(pipeline, "neighbors", "n_neighbors", k) for k in valid]
+    changed = describe_change("the number of neighbours", recipe.n_neighbors, runs)
+    held_fixed = "the cells, their coordinates, the resolution and the seed"
+    skipped = f"One default run, because {valid_range}." if len(runs) < len(requested) else ""
+    kind = PerturbationKind.N_NEIGHBORS
+    return Plan(kind, "n_neighbors", changed, held_fixed, runs, pipeline, skipped)
 
 
 @accept_accessors
@@ -209,21 +186,16 @@ def seed(
     >>> list(scstab.get.partitions(adata))
     ['seed_1', 'seed_2', 'seed_3']
     """
-    options = Options(name, engine, key_added, store, random_state, n_jobs, progress, copy)
+    options = validate_options(locals())
     check_run_count(validate_integer("n_runs", n_runs))
-    return run_tool(adata, reference, lambda context: [plan_seed(context, n_runs)], options)
+    return run_tool(options, lambda context: [plan_seed(context, n_runs)])
 
 
 def plan_seed(context: PlanningContext, n_runs: int = SEED_RUN_COUNT) -> Plan:
     pipeline = context.get_stored_pipeline(rebuild=False)
     seeds = [(context.random_state + step) % 2**31 for step in range(1, n_runs + 2)]
     runs = [
-        Run(
-            f"seed_{value}",
-            "random_state",
-            str(value),
-            pipeline.set_parameters("cluster", random_state=value),
-        )
+        replace(vary_parameter(pipeline, "cluster", "random_state", value), name=f"seed_{value}")
         for value in seeds
         if value != pipeline.recipe.random_state
     ]
@@ -274,16 +246,14 @@ def integration_seed(
     >>> scstab.get.recipe(adata).loc["batch", "value"]
     'donor'
     """
-    options = Options(name, engine, key_added, store, random_state, n_jobs, progress, copy)
+    options = validate_options(locals())
     check_run_count(validate_integer("n_runs", n_runs))
-    return run_tool(
-        adata, reference, lambda context: [plan_integration_seed(context, n_runs)], options
-    )
+    return run_tool(options, lambda context: [plan_integration_seed(context, n_runs)])
 
 
 def plan_integration_seed(context: PlanningContext, n_runs: int = SEED_RUN_COUNT) -> Plan:
     """Return runs whose control keeps the stored coordinates, so that only Harmony differs."""
-    pipeline = context.get_pipeline("inferred")
+    pipeline = context.get_pipeline()
     if not isinstance(harmony := pipeline.get("harmony"), Harmony):
         raise UnsupportedError(
             f"integration_seed reruns Harmony, but {pipeline.recipe.use_rep!r} is not a Harmony "
@@ -293,18 +263,11 @@ def plan_integration_seed(context: PlanningContext, n_runs: int = SEED_RUN_COUNT
     if harmony.uncorrected is not None:
         stored_input = Input(f"obsm.{harmony.uncorrected}")
         pipeline = Pipeline(input=stored_input, harmony=harmony) | pipeline.clustering
-    first_seed = _INTEGRATION_SEED_OFFSET + context.random_state + 1
+    name, first_seed = "integration_seed", _INTEGRATION_SEED_OFFSET + context.random_state + 1
     runs = [
-        Run(f"integration_seed_{value}", "integration_seed", str(value), pipeline, True).reseed(
-            value
-        )
+        Run(f"{name}_{value}", name, str(value), pipeline, rebuild=True).reseed(value)
         for value in range(first_seed, first_seed + n_runs)
     ]
-    return Plan(
-        PerturbationKind.INTEGRATION_SEED,
-        "integration_seed",
-        "Harmony's seed",
-        "the cells, the uncorrected coordinates and the clustering settings",
-        runs,
-        pipeline.clustering,
-    )
+    held_fixed = "the cells, the uncorrected coordinates and the clustering settings"
+    kind = PerturbationKind.INTEGRATION_SEED
+    return Plan(kind, name, "Harmony's seed", held_fixed, runs, pipeline.clustering)

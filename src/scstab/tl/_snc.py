@@ -8,18 +8,14 @@ from .._core.messages import logger
 from .._core.recipe import build_recipe
 from .._core.states import ResultType
 from .._input.accessors import SlotKey, accept_accessors
+from .._input.clustering import read_clustering_inputs
 from .._input.representations import find_embedding_key, read_coordinates
 from .._io.commit import check_slots_free, check_writable_adata, commit_result, validate_key
 from .._io.fingerprints import compute_fingerprints
 from .._io.schema import format_column, format_snc_key
-from .._reference.context import validate_stated_parameters
+from .._reference.context import complete_neighbor_parameters, validate_stated_parameters
 from .._results.snc import SNC_MEASURES, SncSettings, sample_cells, score_embedding
-from ..metrics._snc import (
-    MIN_SNC_POINTS,
-    WALK_RATIO,
-    validate_snc_settings,
-)
-from ._recipe import resolve_neighbor_parameters
+from ..metrics._snc import MIN_SNC_POINTS, WALK_RATIO, validate_snc_settings
 
 
 @accept_accessors
@@ -99,7 +95,7 @@ def snc(
     columns = [format_column(key, measure) for measure in SNC_MEASURES] if local else []
     check_slots_free(adata, key, ResultType.SNC, columns)
     stated = validate_stated_parameters(use_rep=use_rep, n_pcs=n_pcs, metric=metric)
-    recipe = build_recipe(resolve_neighbor_parameters(adata, stated))
+    recipe = build_recipe(complete_neighbor_parameters(read_clustering_inputs(adata), stated))
 
     cells = sample_cells(adata.n_obs, max_cells, random_state)
     if is_sampled := len(cells) < adata.n_obs:

@@ -1,39 +1,35 @@
-"""Resolve published labels to the clusterings behind them, each with a checked recipe."""
+"""Resolve labels to the clusterings behind them, each with a checked recipe.
+
+``_reference`` does not read the AnnData itself. A tool passes the same ``inputs`` to each call, so
+that the object is read, and its graphs are identified, only once.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
-from typing import Any
 
 import numpy as np
 from anndata import AnnData
 
 from .._core.errors import NextCallError
 from .._core.labels import LabelOrigin, Labels
-from .._core.messages import ignore_duplicate_names
-from .._core.recipe import Recipe
+from .._core.recipe import Restriction
 from .._core.states import Source
-from .._execute.dataset import Dataset
 from .._execute.engines import EngineChoice
-from .._execute.subclusters import Subclusterer
-from .._inference.preprocessing import check_preprocessing, infer_preprocessing
-from .._input.columns import read_labels
-from .._input.dataset import load_pipeline_cells
-from .._input.preprocessing import read_stored_data
-from .._input.representations import get_representation, list_representations, read_coordinates
-from .._input.steps import (
-    align_second_object,
-    read_subset_labels,
-    record_second_object,
-    restore_second_object,
-)
-from .._io.fingerprints import digest_preprocessing_inputs
+from .._input.clustering import read_clustering_inputs
+from .._input.columns import read_labels, restrict_labels
+from .._input.steps import align_second_object, read_subset_labels, record_second_object
 from .._io.references import load_current_reference, load_stated_steps
 from .._io.slots import read_codes
 from .._reference.context import InferenceContext, StatedRecipe
 from .._reference.inputs import ClusteringInputs
 from .._reference.messages import warn_about_origin
-from .._reference.recover import ResolvedRecipe, load_saved_recipe, recover_recipe, resolve_recipe
+from .._reference.recover import (
+    ResolvedRecipe,
+    find_default_reference,
+    load_saved_recipe,
+    recover_recipe,
+    resolve_recipe,
+)
 from .._reference.steps import (
     StepLabels,
     are_explained,
@@ -45,15 +41,45 @@ from .._reference.steps import (
     list_alternative_sources,
     restrict_to_subclusters,
 )
-from .._runs.reference import Preprocessing, Reference, Step, format_subcluster_name, make_step
+from .._runs.reference import Reference, Step, make_step
 from ..metrics._contingency import ContingencyTable
-from ..stages import Input
-from ..stages._pipeline import Pipeline
-from ._preprocessing import add_fingerprint
-from ._recipe import reject_steps, resolve_reference
 
 type StepSource = str | tuple[AnnData, str] | Step
 """A column, a column of a second object, or what was saved of such an object."""
+
+
+def resolve_reference_name(
+    adata: AnnData, reference: str | None, inputs: ClusteringInputs | None = None
+) -> str:
+    if reference is not None:
+        return reference
+    return find_default_reference(inputs or read_clustering_inputs(adata))
+
+
+def resolve_reference(
+    adata: AnnData,
+    name: str,
+    engine: EngineChoice,
+    n_jobs: int | None,
+    restrict_to: Restriction | None = None,
+) -> ResolvedRecipe:
+    """Return the checked recipe of one clustering. ``restrict_to`` is as in ``set_reference``."""
+    labels, inputs = read_labels(adata, name, "reference"), read_clustering_inputs(adata, n_jobs)
+    saved = load_current_reference(adata, name, labels)
+    _reject_steps(saved)
+    if restrict_to is not None and (saved is None or saved.restrict_to != restrict_to):
+        labels = restrict_labels(adata, labels, restrict_to)
+        statement = StatedRecipe({}, restrict_to=restrict_to)
+        return recover_recipe(InferenceContext(inputs, name, labels, statement), engine)
+    return resolve_recipe(inputs, name, labels, saved, engine)
+
+
+def _reject_steps(saved: Reference | None) -> None:
+    if saved is not None and saved.steps:
+        raise ValueError(
+            f"{saved.name!r} is not one clustering: each label stands for one or several clusters "
+            f"or subclusters. Pass the column of a single step, such as {saved.root.name!r}."
+        )
 
 
 def resolve_published_reference(
@@ -65,20 +91,20 @@ def resolve_published_reference(
     if saved and saved.steps and not any(_is_restated(adata, step) for step in saved.steps):
         return load_saved_recipe(inputs, saved)
     if saved is None or saved.steps:
+        if sources := list_stated_sources(adata, name, labels):
+            return resolve_steps(adata, name, sources, engine, inputs, is_stated=True)
         # A function's own labels may be as near another clustering as edited ones are.
-        is_exact = callable(engine)
-        sources, is_stated = find_step_sources(adata, name, labels, inputs, is_exact=is_exact)
-        if sources:
-            return resolve_steps(
-                adata, name, sources, engine, inputs, is_stated=is_stated, is_inferred=not is_stated
-            )
-    reject_steps(name, saved)
-    resolved = resolve_recipe(inputs, name, labels, saved, engine, allows_steps=True)
-    if saved and saved.recipe.use_rep == resolved.reference.recipe.use_rep:  # after a new replay
-        resolved = resolved._replace(
-            reference=replace(resolved.reference, preprocessing=saved.preprocessing)
-        )
-    return resolved
+        if sources := [
+            step.name for step in infer_steps(inputs, name, labels, is_exact=callable(engine))
+        ]:
+            return resolve_steps(adata, name, sources, engine, inputs, is_inferred=True)
+    _reject_steps(saved)
+    reference, dataset, reruns = resolve_recipe(
+        inputs, name, labels, saved, engine, allows_steps=True
+    )
+    if saved and saved.recipe.use_rep == reference.recipe.use_rep:  # after a new replay
+        reference = replace(reference, preprocessing=saved.preprocessing)
+    return ResolvedRecipe(reference, dataset, reruns)
 
 
 def _load_stated_recipe(adata: AnnData, column: str) -> Reference | None:
@@ -94,32 +120,20 @@ def _is_restated(adata: AnnData, step: Step) -> bool:
     if stated is None:
         return False
     preprocessing, known = stated.preprocessing, step.reference.preprocessing
-    batch = preprocessing.stages.list_recipe_rows().get("batch")
-    states_stages = preprocessing.is_stated or (batch is not None and batch.source == Source.STATED)
+    states_stages = preprocessing.is_stated or bool(preprocessing.list_stated_batches())
     return (states_stages and preprocessing != known) or any(
         parameter.source == Source.STATED and parameter != step.reference.parameters.get(name)
         for name, parameter in stated.parameters.items()
     )
 
 
-def find_step_sources(
-    adata: AnnData, name: str, labels: Labels, inputs: ClusteringInputs, *, is_exact: bool = False
-) -> tuple[list[StepSource], bool]:
-    """Return the stated steps of ``name``, or else inferred ones, and whether they are stated."""
-    if sources := _list_stated_sources(adata, name, labels):
-        return sources, True
-    return [step.name for step in infer_steps(inputs, name, labels, is_exact=is_exact)], False
-
-
-def _list_stated_sources(adata: AnnData, name: str, labels: Labels) -> list[StepSource]:
+def list_stated_sources(adata: AnnData, name: str, labels: Labels) -> Sequence[StepSource]:
     """Return the steps that were stated for ``name`` and still apply, after any edit.
 
     Steps with a second object cannot be inferred again, so those are never dropped silently.
     """
     steps = load_stated_steps(adata, name, labels)
-    sources: list[StepSource] = [
-        step if step.is_separate else step.reference.name for step in steps
-    ]
+    sources = [step if step.is_separate else step.reference.name for step in steps]
     if any(step.is_separate for step in steps):
         first = steps[0].reference
         codes, saved_codes = read_codes(adata, first.name), first.labels.codes
@@ -133,22 +147,6 @@ def _list_stated_sources(adata: AnnData, name: str, labels: Labels) -> list[Step
     has_columns = bool(steps) and all(source in adata.obs.columns for source in sources)
     is_valid = has_columns and are_explained(labels, _read_step_labels(adata, sources))
     return sources if is_valid else []
-
-
-def validate_steps(steps: Any) -> list[StepSource]:
-    def is_step(source: object) -> bool:
-        match source:
-            case str() | (AnnData(), str()):
-                return True
-        return False
-
-    match [steps] if isinstance(steps, str) else steps:
-        case [str(first), *others] if all(map(is_step, others)):
-            return [first, *others]
-    raise ValueError(
-        "steps must be a list of clusterings, parent first. The first is a column of .obs, and "
-        "each other a column or (subset_adata, column), as in ['leiden', (t_cells, 'leiden')]."
-    )
 
 
 def resolve_steps(
@@ -170,12 +168,11 @@ def resolve_steps(
     first = step_labels[0]
     saved = load_current_reference(adata, first.name, first.labels)
     if saved and saved.origin.clustering == "stored":
-        reject_steps(first.name, saved)
+        _reject_steps(saved)
     saved = None if saved and saved.is_standard else saved
     root = resolve_recipe(inputs, first.name, first.labels, saved, engine, allows_steps=True)
     steps = list(root.reference.steps) or [make_step(root.reference)]
     for index, source in enumerate(sources[1:], 1):
-        title = _format_step(index, step_labels[index].name)
         try:
             if isinstance(source, Step):
                 steps.append(source)
@@ -184,12 +181,11 @@ def resolve_steps(
             else:
                 steps.append(_resolve_separate_step(adata, source[0], step_labels[index], inputs))
         except ValueError as error:
+            title = _format_step(index, step_labels[index].name)
             location = "" if isinstance(source, str) else " in its own object"
             raise ValueError(f"{title} cannot be rerun{location}. {error}") from error
-    alternatives = (
-        list_alternative_sources(inputs, name, labels, step_labels) if is_inferred else []
-    )
-    origin = LabelOrigin(root.reference.origin.clustering, tuple(alternatives))
+    others = list_alternative_sources(inputs, name, labels, step_labels) if is_inferred else []
+    origin = LabelOrigin(root.reference.origin.clustering, tuple(others))
     reference = build_named_reference(name, labels, steps, origin, is_stated=is_stated)
     warn_about_origin(reference)
     return root._replace(reference=reference)
@@ -256,60 +252,3 @@ def _resolve_separate_step(
     parameters = {name: value for name, value in reference.parameters.items() if name != "obsp"}
     reference = replace(reference, labels=step.labels, parameters=parameters, restrict_to=None)
     return make_step(reference, record)
-
-
-def prepare_subclusterers(
-    adata: AnnData, reference: Reference, dataset: Dataset
-) -> tuple[Reference, list[Subclusterer]]:
-    """Return ``reference`` with each second object's preprocessing, and what reruns each step."""
-    subclusterers = [
-        _prepare_subclusterer(adata, format_subcluster_name(index), step, dataset)
-        for index, step in enumerate(reference.steps[1:], 1)
-    ]
-    steps = (*reference.steps[:1], *(subclusterer.step for subclusterer in subclusterers))
-    return replace(reference, steps=steps), subclusterers
-
-
-def _prepare_subclusterer(
-    adata: AnnData, stage_name: str, step: Step, root_dataset: Dataset
-) -> Subclusterer:
-    recipe = step.reference.recipe
-    dataset, use_rep = root_dataset.with_recipe(recipe), str(recipe.use_rep)
-    shares_name = recipe.use_rep == root_dataset.recipe.use_rep
-    if step.object_record is None:
-        width = get_representation(adata, use_rep).shape[1] if recipe.use_rep else 0
-        return Subclusterer(stage_name, step, dataset, width, shares_coordinates=shares_name)
-
-    with ignore_duplicate_names():
-        subset = restore_second_object(step.object_record)
-    rows = np.flatnonzero(step.reference.labels.codes >= 0)
-    coordinates = np.asarray(subset.obsm[use_rep])
-    width, preprocessing = coordinates.shape[1], step.reference.preprocessing
-    if _equals_stored_coordinates(adata, recipe, rows, coordinates):
-        step = step._replace(reference=replace(step.reference, preprocessing=Preprocessing()))
-        return Subclusterer(stage_name, step, dataset, width, shares_coordinates=shares_name)
-
-    stored, n_jobs = read_stored_data(adata, subset, rows), dataset.n_jobs
-    if preprocessing.fingerprint != digest_preprocessing_inputs(adata, preprocessing):
-        if preprocessing.is_stated:
-            inference = check_preprocessing(stored, preprocessing.stages, use_rep, n_jobs=n_jobs)
-        else:
-            inference = infer_preprocessing(stored, use_rep, n_jobs=n_jobs)
-        stages = inference.pipeline or Pipeline(input=Input(f"obsm.{use_rep}"))
-        preprocessing = preprocessing._replace(stages=stages, fixed_reason=inference.fixed_reason)
-        preprocessing = add_fingerprint(adata, preprocessing)
-    step = step._replace(reference=replace(step.reference, preprocessing=preprocessing))
-    load_cells = partial(load_pipeline_cells, adata, stored=stored)
-    dataset = replace(dataset, load_cells=load_cells, preprocessors={}, keeps_subsets=False)
-    source = preprocessing.stages["input"]
-    is_confined = isinstance(source, Input) and source.obsm_key is not None
-    return Subclusterer(stage_name, step, dataset, width, is_confined=is_confined)
-
-
-def _equals_stored_coordinates(
-    adata: AnnData, recipe: Recipe, rows: np.ndarray, coordinates: np.ndarray
-) -> bool:
-    """Return whether a second object kept the coordinates that it inherited from ``adata``."""
-    if recipe.use_rep not in list_representations(adata):
-        return False
-    return np.array_equal(read_coordinates(adata, str(recipe.use_rep))[rows], coordinates)
