@@ -16,7 +16,7 @@ from scstab._analyses.storage import add_cluster_codes, read_analysis, save_anal
 from scstab._cli import main
 from scstab._summary.result import open_analysis, open_result
 from scstab._text.tables import Column
-from scstab.pl._layout import Panel, draw_figure
+from scstab.pl._layout import Plot
 
 
 @dataclass(frozen=True, eq=False)
@@ -62,7 +62,9 @@ class MatchSizes(Analysis):
 
 @draw_analysis.register(MatchSizes)
 def draw_match_sizes(analysis, result):
-    return draw_figure([[Panel("Sizes", 2, 2, lambda ax: ax.plot(analysis.table["largest"]))]], [])
+    plot = Plot([])
+    plot.add_panel("Sizes", 2, 2).plot(analysis.table["largest"])
+    return plot
 
 
 @pytest.fixture

@@ -28,9 +28,8 @@ from support import (
 import scstab
 from scstab._analyses.boundaries import clusters
 from scstab._cli import job, main, outputs
-from scstab._cli.advice import format_command_line
 from scstab._cli.h5ad import open_adata, write_adata
-from scstab._cli.parser import parse_changes, parse_options
+from scstab._cli.parser import format_command_line, parse_changes, parse_options
 from scstab._core.errors import ToolCall
 from scstab._core.files import stage_files
 
@@ -67,8 +66,13 @@ def save_input(adata, tmp_path):
 def skip_drawing(monkeypatch):
     """Skip the page and the figure, which take most of the time. Return the summaries passed."""
     summaries = []
-    monkeypatch.setattr(outputs, "write_report", lambda summary, *_: summaries.append(summary))
-    monkeypatch.setattr(outputs, "save_png", lambda *_: None)
+
+    def record_summary(_, summary, *__):
+        summaries.append(summary)
+        return ""
+
+    monkeypatch.setattr(outputs, "render_page", record_summary)
+    monkeypatch.setattr(outputs, "save_plot", lambda *_, **__: None)
     return summaries
 
 

@@ -11,8 +11,8 @@ from scstab._cli.parser import parse_options
 @pytest.fixture
 def run_command(tmp_path, monkeypatch):
     """Run without the page and the figure, and return the output directory."""
-    monkeypatch.setattr(outputs, "write_report", lambda *_: None)
-    monkeypatch.setattr(outputs, "save_png", lambda *_: None)
+    monkeypatch.setattr(outputs, "render_page", lambda *_: "")
+    monkeypatch.setattr(outputs, "save_plot", lambda *_, **__: None)
 
     def run(adata, *flags):
         adata.write_h5ad(path := tmp_path / "cells.h5ad")

@@ -13,7 +13,10 @@ from support import ignore_library_warnings, make_adata, make_cells, run_tool
 
 import scstab
 from scstab import get, pl
+from scstab._summary.result import ResultSummary, open_result
 from scstab.pl import _labels, _layout, _style
+from scstab.pl._cluster import draw_cluster
+from scstab.pl._runs import draw_agreement
 
 # Machado, Oliveira and Fernandes (2009), at full severity, for linear RGB.
 VISION_MATRICES = {
@@ -101,7 +104,7 @@ CASES = {
 def test_text_is_legible_and_fits_a_page(case):
     for axes in draw_each_plot(CASES[case]()):
         assert_legible(axes)
-        assert _layout.get_figure(axes).get_figwidth() <= PAGE_INCHES
+        assert np.ravel(axes)[0].figure.get_figwidth() <= PAGE_INCHES
 
 
 def test_stale_result_has_legible_caveat(scored):
@@ -173,13 +176,14 @@ def test_pdf_of_160_000_cells_is_small_with_editable_text(tmp_path):
 
 def test_export_does_not_use_pyplot(scored, tmp_path, monkeypatch):
     scored.obs["leiden"] = scored.obs["leiden"].cat.rename_categories({"0": "<b>細胞 $1$"})
-    draw = partial(pl.cluster, scored, "<b>細胞 $1$", show=False)
+    summary = ResultSummary(scored, open_result(scored, None))
+    draw = partial(draw_cluster, summary, "<b>細胞 $1$")
     with monkeypatch.context() as patched:
         patched.delattr(plt, "figure")
         svg = _layout.render_svg(draw)
         with plt.style.context("dark_background"):
             assert _layout.render_svg(draw) == svg
-        _layout.save_png(partial(pl.agreement, scored, show=False), tmp_path / "runs.png")
+        _layout.save_plot(partial(draw_agreement, [summary.result]), tmp_path / "runs.png", dpi=300)
     svg_text = " ".join(ElementTree.fromstring(svg).itertext())
     assert "<b>細胞 $1$ of leiden" in svg_text
     assert len(svg) < 150_000
@@ -220,8 +224,9 @@ def test_measure_width_bounds_rendered_width(text):
 
 def test_colorbar_has_the_colour_of_each_tick_above_its_label():
     colorbar = _layout.Colorbar("score", minimum=0.6)
-    panel = _layout.Panel("", 2, 1, _style.style_axes, colorbar=colorbar)
-    (ax,) = _layout.draw_figure([[panel]], [])
+    plot = _layout.Plot([])
+    _style.style_axes(plot.add_panel("", 2, 1, colorbar=colorbar))
+    ax = plot.show(False)
     ax.figure.canvas.draw()
     pixels = np.asarray(ax.figure.canvas.buffer_rgba())[::-1] / 255
     boxes = {text.get_text(): text.get_window_extent() for text in ax.texts}
@@ -233,13 +238,11 @@ def test_colorbar_has_the_colour_of_each_tick_above_its_label():
 
 
 def test_panels_keep_their_size_whatever_their_labels():
-    def draw(ax):
-        _style.set_rows(ax, 2, ["short", "a much longer label"], "first line\nsecond line")
-
-    rows = [
-        [_layout.Panel("Title " * 20, 3, height, draw, caption="word " * 60)] for height in (1, 2)
-    ]
-    axes = _layout.draw_figure(rows, ["a caveat"], title="Title", caption="Caption")
+    plot = _layout.Plot(["a caveat"], title="Title", caption="Caption", column_count=1)
+    for height in (1, 2):
+        ax = plot.add_panel("Title " * 20, 3, height, caption="word " * 60)
+        _style.set_rows(ax, ["short", "a much longer label"], "first line\nsecond line")
+    axes = plot.show(False)
     np.testing.assert_allclose(
         [_layout.get_axes_size(ax) for ax in axes], [[3, 1], [3, 2]], atol=0.001
     )

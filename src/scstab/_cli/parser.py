@@ -1,16 +1,21 @@
-"""The command's flags, which mirror the parameters of the calls that it makes."""
+"""The command's flags, which mirror the parameters of its calls: parse and format them."""
 
 import argparse
+import os
 import re
+import shlex
+import subprocess
 from collections.abc import Callable, Iterable, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
 from .. import __version__
+from .._core.errors import ToolCall
 
-_AddArgument = Callable[..., object]
+type _AddArgument = Callable[..., object]
+type _Flags = dict[str, dict[str, Any]]
 
-RECIPE_FLAGS: dict[str, dict[str, Any]] = {
+RECIPE_FLAGS: _Flags = {
     "resolution": {"type": float, "help": "by default the recorded one, or the closest"},
     "algorithm": {"choices": ["leiden", "louvain"]},
     "flavor": {"choices": ["igraph", "leidenalg", "networkit"]},
@@ -26,7 +31,7 @@ RECIPE_FLAGS: dict[str, dict[str, Any]] = {
     "steps": {"nargs": "+", "metavar": "COLUMN", "help": "the clusterings behind named labels"},
     "restrict_to": {"nargs": "+", "metavar": ("COLUMN", "CATEGORY"), "help": "for subclusters"},
 }
-MARKER_FLAGS: dict[str, dict[str, Any]] = {
+MARKER_FLAGS: _Flags = {
     "method": {
         "choices": ["wilcoxon", "t-test", "t-test_overestim_var"],
         "help": "by default that of your own test",
@@ -35,7 +40,7 @@ MARKER_FLAGS: dict[str, dict[str, Any]] = {
     "use_raw": {"action": argparse.BooleanOptionalAction},
     "gene_symbols": {"metavar": "COLUMN", "help": "name the genes by this column of .var"},
 }
-DESIGN_FLAGS: dict[str, dict[str, Any]] = {
+DESIGN_FLAGS: _Flags = {
     "sample": {"metavar": "COLUMN", "help": "the biological replicates"},
     "condition": {"metavar": "COLUMN", "help": "test each cluster's share between conditions"},
     "groups": {"nargs": "+", "metavar": "VALUE", "help": "those to compare: A B gives B over A"},
@@ -44,6 +49,7 @@ DESIGN_FLAGS: dict[str, dict[str, Any]] = {
 }
 GRID_RECIPE_FLAGS = ("use_rep", "n_pcs", "n_neighbors", "metric")
 """The recipe flags that ``--n-clusters`` passes to the grid search."""
+_TOOLS_WITH_FLAGS = ("set_reference", "stability", "markers")
 _NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e[-+]?\d+)?", re.ASCII)
 _REQUIRED_FLAGS = {
     "condition": "sample",
@@ -98,7 +104,7 @@ def _parse_value(text: str) -> Any:
 
 
 def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
-    parser = build_parser()
+    parser = _build_parser()
     options = parser.parse_args(arguments)
     if options.demo == (options.file is not None):
         parser.error("give one file, or --demo")
@@ -117,7 +123,7 @@ def parse_options(arguments: Sequence[str] | None) -> argparse.Namespace:
     return options
 
 
-def build_parser() -> argparse.ArgumentParser:
+def _build_parser() -> argparse.ArgumentParser:
     parser = _Parser(
         prog="scstab",
         usage="scstab [options] (FILE | --demo)",
@@ -154,7 +160,7 @@ def build_parser() -> argparse.ArgumentParser:
     return parser
 
 
-def _add_flags(add: _AddArgument, flags: dict[str, dict[str, Any]]) -> None:
+def _add_flags(add: _AddArgument, flags: _Flags) -> None:
     for name, settings in flags.items():
         add(format_flag(name), **settings)
 
@@ -221,3 +227,42 @@ def _add_run_flags(add: _AddArgument) -> None:
     add("--random-state", type=int, default=0, metavar="SEED")
     add("--n-jobs", type=int, metavar="N", help="by default every usable core")
     add("--progress", action=argparse.BooleanOptionalAction, help="by default shown on a terminal")
+
+
+def format_command_line(call: ToolCall, options: argparse.Namespace) -> str:
+    """Return the user's command with ``call``'s arguments, or ``call`` if no flags match."""
+    defaults = vars(_build_parser().parse_args([]))
+    overrides = dict(call.options)
+    if call.tool == "set_reference":
+        overrides = _convert_to_recipe_flags(overrides)
+    if call.tool not in _TOOLS_WITH_FLAGS or overrides.keys() - defaults.keys():
+        return str(call)
+    values = vars(options) | overrides | {"reference": call.reference or options.reference}
+    file = values.pop("file")
+    arguments = ["scstab"]
+    if file is not None:
+        arguments.append(os.curdir + os.sep + str(file) if str(file).startswith("-") else str(file))
+    for name, value in values.items():
+        if value is not None and value != defaults[name]:
+            arguments += _format_flag_arguments(name, value)
+    return subprocess.list2cmdline(arguments) if os.name == "nt" else shlex.join(arguments)
+
+
+def _convert_to_recipe_flags(stated: dict[str, Any]) -> dict[str, Any]:
+    """Return every recipe flag, since the recommended call replaces all that were stated."""
+    overrides: dict[str, Any] = dict.fromkeys([*RECIPE_FLAGS, "reference_seed"])
+    for name, value in stated.items():
+        if name == "restrict_to":
+            value = [value[0], *value[1]]
+        overrides["reference_seed" if name == "random_state" else name] = value
+    has_flags = any(overrides[name] is not None for name in [*RECIPE_FLAGS, "reference_seed"])
+    return overrides | {"set_reference": not has_flags}
+
+
+def _format_flag_arguments(name: str, value: Any) -> list[str]:
+    if isinstance(value, bool):
+        return [format_flag(name if value else f"no_{name}")]
+    if isinstance(value, list):
+        return [format_flag(name), *map(str, value)]
+    arguments = [format_flag(name), str(value)]
+    return ["=".join(arguments)] if str(value).startswith("-") else arguments

@@ -62,30 +62,14 @@ def report(
     path = Path(path).expanduser()
     if path.suffix.lower() not in (".html", ".htm") or path.is_dir():
         raise ValueError(f"path must be a file whose name ends in .html, not {str(path)!r}.")
-    has_other_results = any(
-        list_result_keys(adata, kind)
-        for kind in (ResultType.SWEEP, ResultType.GRID_SEARCH, ResultType.SNC)
-    )
-    if key is None and has_other_results and not list_result_keys(adata, ResultType.STABILITY):
-        _write_atomically(path, render_page(adata, None, annotation, basis))
-        return
-    design = CompositionOptions(condition, groups, paired_by, covariates, test, alpha)
-    summary = ResultSummary(
-        adata,
-        open_result(adata, key, annotation=annotation),
-        RecoveryThresholds(min_jaccard, min_recovery, margin),
-        sample,
-        qc,
-        {Composition.name: design},
-    )
-    write_report(summary, path, basis)
-
-
-def write_report(summary: ResultSummary, path: Path, basis: str | None = None) -> None:
-    """Write the page of ``summary``, reusing the tables that it has already computed."""
-    _write_atomically(path, render_page(summary.adata, summary, summary.result.annotation, basis))
-
-
-def _write_atomically(path: Path, page: str) -> None:
+    other_types = ResultType.SWEEP, ResultType.GRID_SEARCH, ResultType.SNC
+    has_other_results = any(list_result_keys(adata, kind) for kind in other_types)
+    summary = None
+    if key is not None or list_result_keys(adata, ResultType.STABILITY) or not has_other_results:
+        design = CompositionOptions(condition, groups, paired_by, covariates, test, alpha)
+        thresholds = RecoveryThresholds(min_jaccard, min_recovery, margin)
+        result = open_result(adata, key, annotation=annotation)
+        summary = ResultSummary(adata, result, thresholds, sample, qc, {Composition.name: design})
+    page = render_page(adata, summary, annotation, basis)
     with stage_files(path.parent) as staging_directory:
         (staging_directory / path.name).write_text(page, encoding="utf-8")

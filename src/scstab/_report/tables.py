@@ -37,15 +37,6 @@ def list_records(table: pd.DataFrame) -> list[Record]:
     return table.astype(object).where(table.notna(), None).to_dict("records")
 
 
-def group_records(records: Sequence[Record], *keys: str) -> dict[str, list[Record]]:
-    """Return the records under the value of each of ``keys``."""
-    groups: dict[str, list[Record]] = {}
-    for record in records:
-        for key in keys:
-            groups.setdefault(record[key], []).append(record)
-    return groups
-
-
 def build_table(
     name: str, records: Sequence[Record], columns: Sequence[Column], max_rows: int = MAX_ROWS
 ) -> Table | None:

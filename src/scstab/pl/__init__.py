@@ -8,20 +8,14 @@ No figure is wider than 180 mm. Its ``savefig`` keeps text editable in PDF and S
 cells at 300 dpi by default. A stale or unreproduced result has a warning at the top.
 """
 
-from ._agreement import agreement
+from ._analyses import composition, differential_expression, markers
+from ._cells import embedding, scores, snc
 from ._cluster import cluster
-from ._clusters import clusters
-from ._composition import composition
-from ._differential_expression import differential_expression
-from ._embedding import embedding, snc
-from ._flow import flow
-from ._grid_search import grid_search
-from ._markers import markers
-from ._matrices import between_runs, pairs
+from ._clusters import clusters, overview
 from ._merged import merged
-from ._overview import overview
-from ._scores import scores
-from ._sweep import sweep
+from ._partitions import flow
+from ._runs import agreement, between_runs, pairs
+from ._search import grid_search, sweep
 
 __all__ = [
     "agreement",

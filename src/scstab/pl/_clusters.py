@@ -1,26 +1,28 @@
-"""The recovery of each cluster under each perturbation."""
+"""The recovery of each cluster under each perturbation, alone and in the overview."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 
 import numpy as np
 from anndata import AnnData
 from matplotlib.axes import Axes
-from matplotlib.transforms import offset_copy
 
 from .._core.messages import format_count
-from .._core.states import Cause, Outcome
+from .._core.states import Cause
 from .._input.accessors import SlotKey, accept_accessors
 from .._results.recovery import MARGIN, MIN_JACCARD, MIN_RECOVERY, Recovery, RecoveryThresholds
-from .._summary.result import open_result
+from .._summary.result import ResultSummary, open_result
 from .._text.names import format_outcome
 from . import _style
-from ._data import Colours, RunSet, list_run_sets, read_cluster_colours
+from ._cells import add_box_panels, compute_cell_colouring
+from ._data import Colours, RunSet, find_embedding, list_run_sets, read_cluster_colours
+from ._embedding_view import EmbeddingView
 from ._labels import format_headline, list_caveats, measure_width, truncate_names, truncate_text
-from ._layout import Colorbar, Panel, PlotResult, draw_figure, get_figure, show_or_return
+from ._layout import Colorbar, Plot, PlotResult
+from ._runs import add_agreement_panel
 from ._style import BLACK, GREY, LITERAL_TEXT, PAGE_WIDTH, RED, SCORE_COLORMAP, SMALL, Kwargs
 
 _MAX_CLUSTERS, _MAX_CELL_WIDTH, _COMPACT_CELL_WIDTH, _GAP = 80, 0.42, 0.35, 0.15
+_MAX_OVERVIEW_CLUSTERS, _OVERVIEW_SIDE = 22, 1.95
 
 
 @accept_accessors
@@ -45,36 +47,89 @@ def clusters(
     """
     thresholds = RecoveryThresholds(min_jaccard, min_recovery, margin)
     result = open_result(adata, key, annotation=annotation)
-    recovery, colours = Recovery(result, thresholds), read_cluster_colours(adata, result)
-    names = list_worst_clusters(recovery, _MAX_CLUSTERS)
+    recovery, plot = Recovery(result, thresholds), Plot(list_caveats(result), ax)
+    names = _list_worst_clusters(recovery, _MAX_CLUSTERS)
     row_height = float(np.clip(8 / len(names), 0.11, 0.15))
-    panel = RecoveryChart(recovery, colours, names).create_panel(row_height)
-    panel = replace(panel, title=f"{format_headline(recovery)}\n{panel.title}")
-    return show_or_return(draw_figure([[panel]], list_caveats(result), ax), show, ax)
+    chart = _RecoveryChart(recovery, names)
+    chart.add_panel(
+        plot, f"{format_headline(recovery)}\n", row_height, read_cluster_colours(adata, result)
+    )
+    return plot.show(show)
 
 
-def list_worst_clusters(recovery: Recovery, max_count: int) -> list[str]:
+@accept_accessors
+def overview(
+    adata: AnnData,
+    key: SlotKey | None = None,
+    *,
+    annotation: SlotKey | None = None,
+    basis: SlotKey | None = None,
+    min_jaccard: float = MIN_JACCARD,
+    min_recovery: float = MIN_RECOVERY,
+    show: bool | None = None,
+) -> PlotResult:
+    """Plot the main results in one figure, 180 mm wide.
+
+    It starts with the recovery of each cluster, or of the worst 22. The other panels show the
+    clusters, the agreement of each run, and the cell scores on the embedding and as box plots.
+
+    Parameters
+    ----------
+    adata, key
+        The scored cells, and a result's key or its reference.
+    annotation
+        An ``.obs`` column of labels, which every panel scores in place of the clusters.
+    basis
+        The embedding. If the object has no coordinates, its two panels are omitted.
+    min_jaccard, min_recovery
+        As in :func:`scstab.get.clusters`.
+    show
+        Whether to show the figure.
+    """
+    thresholds = RecoveryThresholds(min_jaccard, min_recovery)
+    summary = ResultSummary(adata, open_result(adata, key, annotation=annotation), thresholds)
+    return draw_overview(summary, basis).show(show)
+
+
+def draw_overview(summary: ResultSummary, basis: str | None = None) -> Plot:
+    result, recovery = summary.result, summary.recovery
+    colours = read_cluster_colours(summary.adata, result)
+    names, numbers = _list_worst_clusters(recovery, _MAX_OVERVIEW_CLUSTERS), None
+    if coordinates := find_embedding(summary.adata, basis):
+        view = EmbeddingView(coordinates, result.labels.codes >= 0, _OVERVIEW_SIDE)
+        labels = view.select_labels(result.labels, names)
+        numbers = labels.texts if labels.numbered else None
+    plot = Plot(list_caveats(result), title=format_headline(recovery), page=True)
+    _RecoveryChart(recovery, names, numbers).add_panel(plot, "", 0.12, colours)
+    plot.start_row()
+    if coordinates:
+        view.add_cluster_panel(plot, f"The {summary.noun}s", labels, colours)
+    add_agreement_panel(plot, [result], "ari", "perturbation")
+    plot.start_row()
+    if coordinates:
+        title = "Cell scores, worst perturbation"
+        view.add_score_panel(plot, title, *compute_cell_colouring(result, "ecs"))
+    add_box_panels(plot, result, ["ecs"], "perturbation")
+    return plot
+
+
+def _list_worst_clusters(recovery: Recovery, max_count: int) -> list[str]:
     """Return the clusters that depend on one sample, then the others by ascending recovery rate."""
     names = recovery.pooled.sort_values(["recovery_rate", "jaccard_median", "jaccard_min"]).index
     dependent = {dependence.cluster for dependence in recovery.group_dependences}
     return sorted(names, key=lambda name: name not in dependent)[:max_count]
 
 
-class RecoveryChart:
+class _RecoveryChart:
     """A heatmap and a strip plot in one axes, whose x coordinates are inches.
 
     ``numbers`` replace the cluster names on an embedding.
     """
 
     def __init__(
-        self,
-        recovery: Recovery,
-        colours: Colours,
-        names: list[str],
-        numbers: Mapping[str, str] | None = None,
+        self, recovery: Recovery, names: list[str], numbers: Mapping[str, str] | None = None
     ) -> None:
-        self.recovery, self.colours, self.names = recovery, colours, names
-        self.table = recovery.pooled.loc[names]
+        self.recovery, self.names, self.table = recovery, names, recovery.pooled.loc[names]
         self.indices, result = recovery.clusters.get_indexer(names), recovery.result
         self.run_sets = [RunSet("total", result.counted_runs), *list_run_sets(result)]
         causes = recovery.by_perturbation["cause"].unstack("perturbation")
@@ -93,12 +148,11 @@ class RecoveryChart:
             self.cell_width = float(np.clip(cell_width, 0.05, _MAX_CELL_WIDTH))
             if cell_width >= _COMPACT_CELL_WIDTH:
                 break
-        self.heatmap_width = self.cell_width * len(self.run_sets)
-        self.width = self.heatmap_width + _GAP + self.strip_width
 
-    def create_panel(self, row_height: float) -> Panel:
+    def add_panel(self, plot: Plot, title: str, row_height: float, colours: Colours) -> None:
+        """Add the chart, with its own description appended to ``title``."""
         recovery, thresholds = self.recovery, self.recovery.thresholds
-        title = f"Runs that recover each {recovery.result.noun}, out of all runs"
+        title += f"Runs that recover each {recovery.result.noun}, out of all runs"
         if len(self.names) < len(recovery.clusters):
             title += f": the worst {len(self.names)} of {len(recovery.clusters):,}"
         caption = (
@@ -111,8 +165,17 @@ class RecoveryChart:
             caption += (
                 " Depends on a sample: comes mostly from it, and is not recovered without it."
             )
-        height = row_height * len(self.names)
-        return Panel(title, self.width, height, self._draw, (), caption, Colorbar("recovery rate"))
+        heatmap_width = self.cell_width * len(self.run_sets)
+        width, height = heatmap_width + _GAP + self.strip_width, row_height * len(self.names)
+        ax = plot.add_panel(
+            title, width, height, caption=caption, colorbar=Colorbar("recovery rate")
+        )
+        _style.style_axes(ax, spines=False)
+        self._draw_heatmap(ax)
+        self._draw_strip(ax, heatmap_width + 0.12)
+        self._draw_names(ax, colours)
+        _style.add_row_notes(ax, "most frequent failure", self.notes)
+        ax.set(xlim=(0, width), ylim=(len(self.names) - 0.5, -0.5))
 
     def _format_notes(self, compact: bool) -> list[tuple[str, str]]:
         """Return the text and the colour of the note beside each row."""
@@ -126,40 +189,21 @@ class RecoveryChart:
             notes[name] = (f"depends on {truncate_text(f'{groupby} {group}', 26)}", RED)
         return [notes[name] for name in self.names]
 
-    def _draw(self, ax: Axes) -> None:
-        _style.style_axes(ax, spines=False)
-        self._draw_heatmap(ax)
-        self._draw_strip(ax, self.heatmap_width + 0.12)
-        self._draw_names(ax)
-        if any(note for note, _ in self.notes):
-            _style.add_note_header(ax, "most frequent failure")
-        for row, (note, colour) in enumerate(self.notes):
-            _style.add_row_note(ax, row, note, colour)
-        ax.set(xlim=(0, self.width), ylim=(len(self.names) - 0.5, -0.5))
-
     def _draw_heatmap(self, ax: Axes) -> None:
-        recovery, run_lists = self.recovery, [run_set.runs for run_set in self.run_sets]
-        recovered = np.transpose(
-            [recovery.count_outcomes(runs, Outcome.RECOVERED) for runs in run_lists]
-        )
-        totals = np.transpose([recovery.count_runs(runs) for runs in run_lists])
-        recovered, totals = recovered[self.indices], totals[self.indices]
-        rates = recovered / np.where(totals > 0, totals, np.nan)
-        x, y = self.cell_width * np.arange(len(run_lists) + 1), np.arange(len(self.names) + 1) - 0.5
+        counts = [run_set.count_recovered(self.recovery) for run_set in self.run_sets]
+        recovered, totals = np.transpose(counts, (1, 2, 0))[:, self.indices]
+        rates, width = recovered / np.where(totals > 0, totals, np.nan), self.cell_width
+        x, y = width * np.arange(len(counts) + 1), np.arange(len(self.names) + 1) - 0.5
         ax.pcolormesh(x, y, rates, cmap=SCORE_COLORMAP, vmin=0, vmax=1, ec="white", lw=0.6)
-        centres = x[:-1] + self.cell_width / 2
-        counts_fit = (
-            measure_width(f"{totals.max()}/{totals.max()}*", SMALL) < self.cell_width + 0.06
-        )
-        backgrounds = SCORE_COLORMAP(np.nan_to_num(rates, nan=1.0))
+        centres, backgrounds = x[:-1] + width / 2, SCORE_COLORMAP(np.nan_to_num(rates, nan=1.0))
+        counts_fit = measure_width(f"{totals.max()}/{totals.max()}*", SMALL) < width + 0.06
         for index in np.ndindex(rates.shape):
             text = f"{recovered[index]}/{totals[index]}" if totals[index] else "–"
             text = (text if counts_fit else "") + ("*" if self.starred[index] else "")
             _style.add_cell_text(ax, float(centres[index[1]]), index[0], text, backgrounds[index])
-        for edge in x[[1, 1 + len(recovery.result.perturbations)]]:
+        for edge in x[[1, 1 + len(self.recovery.result.perturbations)]]:
             ax.axvline(edge, color="white", linewidth=3)
-        angles = (angle for angle in (25, 45) if self.cell_width * np.sin(np.radians(angle)) > 0.12)
-        angle = next(angles, 90)
+        angle = next((angle for angle in (25, 45) if width * np.sin(np.radians(angle)) > 0.12), 90)
         style: Kwargs = {"ha": "left", "va": "center" if angle == 90 else "bottom", **LITERAL_TEXT}
         labels = [truncate_text(run_set.label, 26) for run_set in self.run_sets]
         ax.xaxis.tick_top()
@@ -180,22 +224,17 @@ class RecoveryChart:
             ax.annotate(f"{tick:g}", (left + width * tick, bottom), (0, -2), **style)
         ax.annotate("Jaccard by run", (left + width / 2, bottom), (0, -11), **style)
 
-    def _draw_names(self, ax: Axes) -> None:
+    def _draw_names(self, ax: Axes, colours: Colours) -> None:
         rows = np.arange(len(self.names))
-        ax.set_yticks(rows, self.labels, **LITERAL_TEXT)
+        ticks = ax.set_yticks(rows, self.labels, **LITERAL_TEXT)
         ax.tick_params(axis="y", pad=72 * self.size_width + 3)
-        for label, reproducible in zip(
-            ax.get_yticklabels(), self.table["reproducible"], strict=True
-        ):
-            label.set_fontweight("normal" if reproducible else "bold")
-        swatch_transform, size_transform = (
-            offset_copy(ax.get_yaxis_transform(), get_figure(ax), x=-points, units="points")
-            for points in (72 * self.size_width - 3, 3)
-        )
-        fills = [self.colours.get(name, GREY) for name in self.names]
-        style: Kwargs = {"marker": "s", "lw": 0, "clip_on": False, "transform": swatch_transform}
-        ax.scatter(np.zeros(len(rows)), rows, 26, fills, **style)
-        style = {"ha": "right", "fontsize": SMALL, "color": GREY, "transform": size_transform}
+        for tick, reproducible in zip(ticks, self.table["reproducible"], strict=True):
+            tick.label1.set_fontweight("normal" if reproducible else "bold")
+        fills = [colours.get(name, GREY) for name in self.names]
+        transform = _style.offset_rows(ax, 3 - 72 * self.size_width)
+        ax.scatter(0 * rows, rows, 26, fills, marker="s", lw=0, clip_on=False, transform=transform)
+        transform = _style.offset_rows(ax, -3)
+        style: Kwargs = {"ha": "right", "fontsize": SMALL, "color": GREY, "transform": transform}
         for row, size in enumerate(self.table["size"]):
             ax.text(0, row, f"{size:,}", va="center_baseline", in_layout=False, **style)
         ax.text(0, -0.6, "cells", va="bottom", fontstyle="italic", **style)

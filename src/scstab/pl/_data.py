@@ -1,4 +1,4 @@
-"""Plot inputs other than scores: coordinates, colours, sets of runs, and cluster origins."""
+"""Plot inputs other than scores: coordinates, colours and sets of runs."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
@@ -11,17 +11,16 @@ from numpy.typing import ArrayLike
 
 from .._core.arrays import load_dense, load_into_memory
 from .._core.labels import encode_labels
-from .._core.messages import format_letters
+from .._core.states import Outcome
 from .._input.representations import (
     find_embedding_key,
     get_representation,
     list_obsm_representations,
 )
 from .._io.slots import read_column
+from .._results.recovery import Recovery
 from .._results.result import Result
-from .._results.tables import build_flow_table
 from .._text.names import format_perturbation
-from ._labels import truncate_text
 
 type Colours = Mapping[str, Any]
 """A matplotlib colour for each cluster name."""
@@ -111,6 +110,11 @@ class RunSet(NamedTuple):
     perturbation: str | None = None
     """``None`` for a control."""
 
+    def count_recovered(self, recovery: Recovery) -> np.ndarray:
+        """Return two rows: the runs that recover each cluster, and those that include it."""
+        recovered = recovery.count_outcomes(self.runs, Outcome.RECOVERED)
+        return np.array([recovered, recovery.count_runs(self.runs)])
+
 
 def list_run_sets(result: Result) -> list[RunSet]:
     """Return the runs of each perturbation, then those of each distinct control."""
@@ -120,40 +124,3 @@ def list_run_sets(result: Result) -> list[RunSet]:
         if runs := result.list_control_runs(name):
             controls[format_perturbation(result, result.runs["perturbation"][runs[0]])] = runs
     return run_sets + [RunSet(label, runs) for label, runs in controls.items()]
-
-
-class ClusterOrigin(NamedTuple):
-    """The reference clusters from which a run's cluster has its cells."""
-
-    sources: list[str]
-    """The largest contributor, then every other cluster of which it has more than half."""
-    part: int | None
-    """Its rank by size among the run's clusters with the same first source, unless it is alone."""
-
-    def format_name(self, texts: Mapping[str, str]) -> str:
-        """Return ``3+7`` for a merge, and ``3a`` or ``3b`` for a part of a split."""
-        first, *others = (texts.get(name, truncate_text(name)) for name in self.sources)
-        if self.part is not None:
-            suffix = format_letters(self.part)
-            first += suffix if first[-1:].isdigit() else f" ({suffix})"
-        name = "+".join([first, *others])
-        return name if len(name) <= 24 or not others else f"{first} + {len(others)} more"
-
-
-def list_links(result: Result, run: str) -> pd.DataFrame:
-    """Return the table of ``build_flow_table``, with names instead of categories."""
-    return build_flow_table(result, run).astype({"cluster": object, "run_cluster": object})
-
-
-def find_cluster_origins(links: pd.DataFrame) -> dict[str, ClusterOrigin]:
-    """Return the origin of each of a run's clusters, from ``list_links``."""
-    links = links.sort_values("n_cells", ascending=False, kind="stable")
-    is_largest = ~links["run_cluster"].duplicated()
-    is_majority = links["n_cells"] > links.groupby("cluster")["n_cells"].transform("sum") / 2
-    sources = links[is_largest | is_majority].groupby("run_cluster")["cluster"].agg(list)
-    parts = links[is_largest].groupby("cluster")["run_cluster"].agg(list)
-    return {
-        name: ClusterOrigin(sources[name], rank if len(names) > 1 else None)
-        for names in parts
-        for rank, name in enumerate(names)
-    }

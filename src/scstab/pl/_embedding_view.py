@@ -11,10 +11,11 @@ from matplotlib.lines import Line2D
 from scipy.ndimage import maximum_filter, uniform_filter
 from scipy.spatial.distance import cdist
 
+from .._core.labels import Labels
 from .._core.messages import format_count
 from ._data import Colours, PlotCoordinates
 from ._labels import measure_width, truncate_names, truncate_text
-from ._layout import Colorbar, Panel, get_axes_size
+from ._layout import Colorbar, Plot, get_axes_size
 from ._style import BLACK, GREY, LIGHT_GREY, LITERAL_TEXT, SMALL, Kwargs, create_handle, style_axes
 
 _DEFAULT_SIDE, _MAX_LABELS, _MAX_LABEL_AREA_FRACTION = 3.15, 100, 0.12
@@ -74,8 +75,9 @@ class EmbeddingView:
         self.outside_count = int(((scored < self.low) | (scored > self.high)).any(axis=1).sum())
         self.marker_size = float(np.clip(1400 * side**2 / len(scored), 0.25, 12))
 
-    def select_labels(self, clusters: pd.Categorical, names: list[str]) -> ClusterLabels:
+    def select_labels(self, scored: Labels, names: list[str]) -> ClusterLabels:
         """Label clusters with their ``names`` if all fit beside the cells, or else with numbers."""
+        clusters = scored.to_categorical()
         if len(names) > _MAX_LABELS:
             return ClusterLabels(clusters, {})
         labels = ClusterLabels(clusters, truncate_names(names, 0.55 * self.side))
@@ -124,36 +126,32 @@ class EmbeddingView:
         }
         return " ".join(f"{text}: {format_count(n, 'cell')}." for text, n in counts.items() if n)
 
-    def create_cluster_panel(self, title: str, labels: ClusterLabels, colours: Colours) -> Panel:
+    def add_cluster_panel(
+        self, plot: Plot, title: str, labels: ClusterLabels, colours: Colours
+    ) -> None:
         codes = labels.clusters.codes
         palette = to_rgba_array([colours.get(name, GREY) for name in labels.clusters.categories])
+        ax = plot.add_square(title, self.side, caption=self._format_caption(codes < 0, "grey"))
+        self.draw_cells(ax, codes >= 0, c=palette[codes[codes >= 0]])
+        if (codes < 0).any():
+            self.draw_cells(ax, codes < 0, color=BACKGROUND_COLOUR, zorder=0)
+        self.draw_frame(ax, labels)
 
-        def draw(ax: Axes) -> None:
-            self.draw_cells(ax, codes >= 0, c=palette[codes[codes >= 0]])
-            if (codes < 0).any():
-                self.draw_cells(ax, codes < 0, color=BACKGROUND_COLOUR, zorder=0)
-            self.draw_frame(ax, labels)
-
-        caption = self._format_caption(codes < 0, "grey")
-        return Panel(title, self.side, self.side, draw, caption=caption, square=True)
-
-    def create_score_panel(
+    def add_score_panel(
         self,
+        plot: Plot,
         title: str,
         scores: np.ndarray,
         colorbar: Colorbar,
         labels: ClusterLabels | None = None,
-    ) -> Panel:
+    ) -> None:
         """Colour the cells by ``scores``, with the lowest drawn last."""
-
-        def draw(ax: Axes) -> None:
-            order = np.argsort(-scores, kind="stable")[: np.count_nonzero(~np.isnan(scores))]
-            style = {"cmap": colorbar.colormap, "vmin": colorbar.minimum, "vmax": 1}
-            self.draw_cells(ax, order, c=scores[order], **style)
-            self.draw_frame(ax, labels)
-
         caption = self._format_caption(np.isnan(scores), "not drawn")
-        return Panel(title, self.side, self.side, draw, (), caption, colorbar, square=True)
+        ax = plot.add_square(title, self.side, caption=caption, colorbar=colorbar)
+        order = np.argsort(-scores, kind="stable")[: np.count_nonzero(~np.isnan(scores))]
+        style = {"cmap": colorbar.colormap, "vmin": colorbar.minimum, "vmax": 1}
+        self.draw_cells(ax, order, c=scores[order], **style)
+        self.draw_frame(ax, labels)
 
 
 class _PlacedLabel(NamedTuple):

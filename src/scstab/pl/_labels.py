@@ -2,7 +2,8 @@
 
 import warnings
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import cache
 
 from matplotlib.font_manager import FontProperties
@@ -18,7 +19,14 @@ from ._style import NORMAL
 
 SCORE_LABELS = {"rand": "cell stability (Rand)", "ecs": "element-centric similarity"}
 RUN_SCORE_LABELS = SCORE_LABELS | {"rand": "Rand index", "ari": "adjusted Rand index"}
-MISSING_GLYPH_WARNING = "Glyph .* missing|Matplotlib currently does not support"
+
+
+@contextmanager
+def ignore_missing_glyphs() -> Iterator[None]:
+    """Suppress the warning while text is measured, since rendering repeats it."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing|Matplotlib currently does not support")
+        yield
 
 
 @cache
@@ -27,8 +35,7 @@ def _create_character_measurer(font: FontProperties) -> Callable[[str], float]:
 
     @cache
     def measure_character(character: str) -> float:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", MISSING_GLYPH_WARNING)  # Rendering repeats it.
+        with ignore_missing_glyphs():
             padded_width, padding = (
                 text_to_path.get_text_width_height_descent(text, font, ismath=False)[0]
                 for text in (f"|{character}|", "||")
@@ -104,9 +111,9 @@ def format_headline(recovery: Recovery) -> str:
     return f"{opening} reproducible {result.scope}".strip()
 
 
-def append_scope(title: str, result: Result) -> str:
+def append_scope(title: str, scope: str) -> str:
     """Add what the runs held fixed to the ``title`` of a figure that has no headline."""
-    return f"{title} ({result.scope})" if result.scope else title
+    return f"{title} ({scope})" if scope else title
 
 
 def list_caveats(result: Result, staleness: Staleness | None = None) -> list[str]:

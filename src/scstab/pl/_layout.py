@@ -1,14 +1,13 @@
-"""Build a figure from panels, and save it. Lengths are in inches.
+"""A figure that takes its size from its panels. Lengths are in inches.
 
 Matplotlib's constrained layout can neither size a figure to its content nor wrap text, and it
 measures every panel twice. One measurement does both, and also gives the positions of the axes.
 """
 
 import io
-import warnings
-from collections.abc import Callable, Iterator, Sequence
-from contextvars import ContextVar
-from dataclasses import dataclass, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import KW_ONLY, dataclass, field
+from itertools import batched, pairwise
 from os import PathLike
 from string import ascii_lowercase
 from typing import IO, Any, NamedTuple
@@ -23,24 +22,11 @@ from matplotlib.figure import Figure
 from matplotlib.image import BboxImage
 from matplotlib.transforms import Bbox, ScaledTranslation, Transform, TransformedBbox
 
-from ._labels import MISSING_GLYPH_WARNING, measure_height, measure_width, wrap_text
-from ._style import (
-    COLUMN_WIDTH,
-    GREY,
-    LARGE,
-    LITERAL_TEXT,
-    NORMAL,
-    PAGE_WIDTH,
-    RED,
-    SCORE_COLORMAP,
-    SMALL,
-    Kwargs,
-)
+from . import _style
+from ._labels import append_scope, ignore_missing_glyphs, measure_height, measure_width, wrap_text
+from ._style import LARGE, LITERAL_TEXT, NORMAL, PAGE_WIDTH, SCORE_COLORMAP, SMALL, Kwargs
 
 type PlotResult = Axes | list[Axes] | None
-
-_use_pyplot = ContextVar("_use_pyplot", default=True)
-"""If false, figures are not registered with pyplot and need no display."""
 
 _PAD, _GAP, _LETTER_WIDTH, _COLORBAR_WIDTH = 0.07, 0.06, 0.17, 1.1
 _TEXT_STYLE: Kwargs = {"va": "top", **LITERAL_TEXT}
@@ -67,22 +53,37 @@ class Colorbar(NamedTuple):
     colormap: Colormap = SCORE_COLORMAP
 
 
-@dataclass(frozen=True)
+@dataclass
 class Panel:
-    """One axes of the given size, with a colorbar, a legend and a caption below it.
+    """One axes with a title above it, and a colorbar, a legend and a caption below it.
 
     ``width`` is scaled to fit the figure, unless the panel is ``square``. Panels in one row get
     the largest ``height`` among them.
     """
 
+    ax: Axes
     title: str
     width: float
     height: float
-    draw: Callable[[Axes], None]
     legend: Sequence[Artist] = ()
     caption: str = ""
     colorbar: Colorbar | None = None
     square: bool = False
+
+    def add_text(
+        self, letter: str, left: float, top: float, bottom: float, width: float
+    ) -> tuple[float, float]:
+        """Write the text outside these margins, and return the new top and bottom margins."""
+        if self.title:
+            indent = _LETTER_WIDTH if letter else 0
+            text = wrap_text(self.title, width - indent, LARGE)
+            top += measure_height(text, LARGE) + _GAP
+            style = {"fontsize": LARGE, "transform": _create_origin(self.ax, 1), **_TEXT_STYLE}
+            self.ax.set_title(text, loc="left", x=indent - left, y=top, **style)
+            if letter:
+                self.ax.text(-left, top, letter, fontweight="bold", **style)
+        footer = _Stack(self.ax, -left, -bottom, width)
+        return top, -footer.add_footer(self.legend, self.caption, self.colorbar)
 
 
 class PrintFigure(Figure):
@@ -98,158 +99,149 @@ class PrintFigure(Figure):
             super().savefig(*args, **kwargs)
 
 
-def get_figure(axes: PlotResult) -> Figure:
-    """Return the root figure of a plot that was not shown."""
-    ax = axes[0] if isinstance(axes, list) else axes
-    figure = None if ax is None else ax.get_figure(root=True)
-    assert figure is not None
-    return figure
+@dataclass
+class Plot:
+    """Rows of panels in a new figure, or a single panel in ``ax``, with the text around them.
+
+    ``scope`` is appended to the first title. A ``page`` is 180 mm wide, has lettered panels, and
+    does not align the columns of its rows. A row has at most ``column_count`` panels.
+    """
+
+    caveats: Sequence[str]
+    ax: Axes | None = None
+    _: KW_ONLY
+    title: str = ""
+    scope: str = ""
+    description: str = ""
+    legend: Sequence[Artist] = ()
+    caption: str = ""
+    page: bool = False
+    column_count: int = 3
+    panels: list[Panel] = field(default_factory=list, init=False)
+
+    def __post_init__(self) -> None:
+        self._row_starts = [0]
+        # Only show registers the figure with pyplot, so a failed plot leaves no figure open.
+        options: Kwargs = {"figsize": (PAGE_WIDTH, 10), "dpi": 130, "layout": "none"}
+        self.figure = FigureCanvasAgg(PrintFigure(**options)).figure
+
+    def start_row(self) -> None:
+        self._row_starts.append(len(self.panels))
+
+    def add_panel(self, title: str, width: float, height: float, **fields: Any) -> Axes:
+        """Return the axes to draw in, at about its final size. ``fields`` are those of a Panel."""
+        size = np.divide([width, height], self.figure.get_size_inches())
+        ax = self.ax or self.figure.add_axes((0, 0, size[0], size[1]))
+        self.panels.append(Panel(ax, title, width, height, **fields))
+        return ax
+
+    def add_rows(
+        self,
+        title: str,
+        labels: Collection[str],
+        xlabel: str,
+        width: float,
+        row_height: float,
+        grid: bool = True,
+        **fields: Any,
+    ) -> Axes:
+        """Add a panel with one row for each of ``labels``, from the top."""
+        ax = self.add_panel(title, width, row_height * (len(labels) + 0.2), **fields)
+        _style.set_rows(ax, labels, xlabel, grid=grid)
+        return ax
+
+    def add_square(self, title: str, side: float, **fields: Any) -> Axes:
+        return self.add_panel(title, side, side, square=True, **fields)
+
+    def show(self, show: bool | None) -> PlotResult:
+        """Show the plot or return its axes. The default is scanpy's ``autoshow``, unless ``ax``."""
+        from scanpy import settings
+
+        self.arrange()
+        if self.ax is None:
+            plt.figure(self.figure)
+        if (settings.autoshow and self.ax is None) if show is None else show:
+            plt.show()
+            return None
+        axes = [panel.ax for panel in self.panels]
+        return axes[0] if len(axes) == 1 else axes
+
+    def arrange(self) -> None:
+        """Add the text, and give a new figure its size and its axes their positions."""
+        first = self if self.title else self.panels[0]
+        first.title = append_scope(first.title, self.scope)
+        with ignore_missing_glyphs():
+            if self.ax is None:
+                self._arrange_figure()
+            else:
+                self._arrange_axes(*self.panels)
+
+    def _arrange_axes(self, panel: Panel) -> None:
+        panel.title, panel.legend = self.title or panel.title, [*panel.legend, *self.legend]
+        panel.caption = f"{panel.caption} {self.caption}".strip()
+        width, (_, bottom, _, top) = get_axes_size(panel.ax)[0], _measure_margins(panel.ax)
+        top, _ = panel.add_text("", 0, top, bottom, width)
+        text = wrap_text("\n".join(self.caveats), width)
+        top += measure_height(text) + 2 * _GAP
+        _Stack(panel.ax, 0, top, width, corner=1).add_paragraph(text, NORMAL, color=_style.RED)
+
+    def _arrange_figure(self) -> None:
+        rows = [
+            row
+            for start, stop in pairwise([*self._row_starts, len(self.panels)])
+            for row in batched(self.panels[start:stop], self.column_count, strict=False)
+        ]
+        margins = np.zeros((len(rows), self.column_count, 4))
+        for index, row in enumerate(rows):
+            margins[index, : len(row)] = [_measure_margins(panel.ax) for panel in row]
+        width = PAGE_WIDTH
+        if not self.page:
+            margins[..., ::2] = margins[..., ::2].max(axis=0)
+            content = margins[0, :, ::2].sum() + sum(panel.width + 2 * _PAD for panel in rows[0])
+            width = np.clip(content, _style.COLUMN_WIDTH, PAGE_WIDTH)
+        stack = _Stack(self.figure, _PAD, 0, width - 2 * _PAD, corner=1)
+        stack.add_paragraph("\n".join(self.caveats), NORMAL, color=_style.RED)
+        stack.add_paragraph(self.title, LARGE, weight="bold" if self.page else "normal")
+        stack.add_paragraph(self.description, NORMAL)
+        letters, bounds = iter(ascii_lowercase if self.page else ""), []
+        for row, row_margins in zip(rows, margins, strict=True):
+            columns = row if self.page else rows[0]
+            left, bottom, right, top = row_margins[: len(columns)].T
+            widths = _fit_widths(columns, width - np.sum(left + right + 2 * _PAD))
+            spans, height = left + widths + right, max(panel.height for panel in row)
+            text_margins = [
+                panel.add_text(next(letters, ""), left[i], top.max(), bottom[i], spans[i])
+                for i, panel in enumerate(row)
+            ]
+            above, below = np.max(text_margins, axis=0) + _PAD
+            x = np.cumsum(spans + 2 * _PAD) - _PAD - right - widths
+            bounds += [(x[i], stack.y - above - height, widths[i], height) for i in range(len(row))]
+            stack.y -= above + height + below
+        stack.y += _PAD
+        height = _PAD - stack.add_footer(self.legend, self.caption)
+        self.figure.set_size_inches(width, height)
+        positions = np.divide(bounds, [width, height, width, height]) + np.array([0, 1, 0, 0])
+        for panel, position in zip(self.panels, positions, strict=True):
+            panel.ax.set(position=position, box_aspect=1 if panel.square else None, anchor="NW")
+            panel.ax.set_in_layout(True)  # set_position excludes it from bbox_inches="tight".
+
+
+def _fit_widths(panels: Sequence[Panel], total: float) -> np.ndarray:
+    """Scale the widths so that they sum to ``total``. Squares change only if all are squares."""
+    widths, is_square = np.transpose([(panel.width, panel.square) for panel in panels])
+    weights = widths if is_square.all() else np.where(is_square, 0, widths)
+    return np.maximum(widths + (total - widths.sum()) * weights / weights.sum(), 0.2)
 
 
 def get_axes_size(ax: Axes) -> np.ndarray:
-    return np.array(ax.bbox.size) / get_figure(ax).dpi
-
-
-def show_or_return(axes: list[Axes], show: bool | None, ax: Axes | None = None) -> PlotResult:
-    """Show the figure or return its axes. The default is scanpy's ``autoshow``, unless ``ax``."""
-    if show is None:
-        from scanpy import settings
-
-        show = settings.autoshow and ax is None
-    if show:
-        plt.show()
-        return None
-    return axes[0] if len(axes) == 1 else axes
-
-
-def draw_figure(
-    rows: Sequence[Sequence[Panel]],
-    caveats: Sequence[str],
-    ax: Axes | None = None,
-    *,
-    page: bool = False,
-    title: str = "",
-    description: str = "",
-    legend: Sequence[Artist] = (),
-    caption: str = "",
-) -> list[Axes]:
-    """Draw ``rows`` of panels in a new figure, or a single panel in ``ax``, and return the axes.
-
-    A ``page`` is 180 mm wide, has lettered panels, and does not align the columns of its rows.
-    ``title``, ``description``, ``legend`` and ``caption`` apply to the whole figure.
-    """
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", MISSING_GLYPH_WARNING)  # Rendering repeats it.
-        if ax is not None:
-            panel, *other_panels = (panel for row in rows for panel in row)
-            if other_panels:
-                raise ValueError("ax= takes one panel, but this plot has several. Pass score=.")
-            legend, caption = [*panel.legend, *legend], f"{panel.caption} {caption}".strip()
-            panel = replace(panel, title=title or panel.title, legend=legend, caption=caption)
-            _draw_in_axes(ax, panel, caveats)
-            return [ax]
-        options: Kwargs = {"figsize": (PAGE_WIDTH, 10), "dpi": 130, "layout": "none"}
-        if _use_pyplot.get():
-            figure = plt.figure(FigureClass=PrintFigure, **options)
-        else:
-            figure = FigureCanvasAgg(PrintFigure(**options)).figure
-        blocks = [[row] for row in rows] if page else [rows]
-        grids = [_Grid(figure, block) for block in blocks]
-        width = PAGE_WIDTH if page else float(np.clip(grids[0].width, COLUMN_WIDTH, PAGE_WIDTH))
-        letters = iter(ascii_lowercase if page else "")
-        stack = _Stack(figure, _PAD, 0, width - 2 * _PAD, corner=1)
-        stack.add_paragraph("\n".join(caveats), NORMAL, color=RED)
-        stack.add_paragraph(title, LARGE, weight="bold" if page else "normal")
-        stack.add_paragraph(description, NORMAL)
-        *tops, bottom = np.cumsum([-stack.y, *(grid.add_text(width, letters) for grid in grids)])
-        stack.y = _PAD - bottom
-        figure.set_size_inches(width, _PAD - stack.add_footer(legend, caption))
-        for grid, top in zip(grids, tops, strict=True):
-            grid.position_axes(top)
-        return [ax for grid in grids for ax in grid.axes.values()]
-
-
-class _Grid:
-    """Drawn panels in aligned rows and columns. The last row may be incomplete."""
-
-    def __init__(self, figure: Figure, rows: Sequence[Sequence[Panel]]) -> None:
-        self.figure = figure
-        self.panels = {(i, j): panel for i, row in enumerate(rows) for j, panel in enumerate(row)}
-        self.heights = np.array([max(panel.height for panel in row) for row in rows])
-        self.widths = np.array([panel.width for panel in rows[0]])
-        self.flexible = np.array([not panel.square for panel in rows[0]])
-        self.axes, margins = {}, np.zeros((4, len(rows), len(rows[0])))
-        for (row, column), panel in self.panels.items():
-            # The extents of the decorations depend on the size of the axes.
-            size = (self.widths[column], self.heights[row]) / figure.get_size_inches()
-            ax = self.axes[row, column] = figure.add_axes((0, 0, size[0], size[1]))
-            panel.draw(ax)
-            margins[:, row, column] = _measure_margins(ax)
-        self.left, self.right = margins[[0, 2]].max(axis=1)
-        self.bottom, self.top = margins[1], margins[3].max(axis=1)
-        self.width = float(np.sum(self.left + self.widths + self.right + 2 * _PAD))
-
-    def add_text(self, width: float, letters: Iterator[str]) -> float:
-        """Add titles and footers, wrapped for a grid of this ``width``, and return its height."""
-        weights = self.widths * self.flexible if self.flexible.any() else self.widths
-        self.widths = np.maximum(self.widths + (width - self.width) * weights / weights.sum(), 0.2)
-        title_heights = np.zeros_like(self.bottom)
-        for (row, column), ax in self.axes.items():
-            panel, left = self.panels[row, column], self.left[column]
-            text_width = left + self.widths[column] + self.right[column]
-            if panel.square:
-                ax.set(box_aspect=1, anchor="NW")
-            title_heights[row, column] = _add_title(
-                ax, panel.title, next(letters, ""), -left, self.top[row], text_width
-            )
-            footer = _Stack(ax, -left, -self.bottom[row, column], text_width)
-            self.bottom[row, column] = -footer.add_footer(
-                panel.legend, panel.caption, panel.colorbar
-            )
-        self.top += title_heights.max(axis=1)
-        return float(np.sum(self.top + self.heights + self.bottom.max(axis=1) + 2 * _PAD))
-
-    def position_axes(self, top: float) -> None:
-        """Move the axes to their final positions, starting ``top`` below the figure's top edge."""
-        size, below = self.figure.get_size_inches(), self.bottom.max(axis=1) + _PAD
-        column_ends = np.cumsum(self.left + self.widths + self.right + 2 * _PAD)
-        row_ends = top + np.cumsum(_PAD + self.top + self.heights + below)
-        x, y = column_ends - _PAD - self.right - self.widths, size[1] - row_ends + below
-        for (row, column), ax in self.axes.items():
-            bounds = [x[column], y[row], self.widths[column], self.heights[row]] / np.tile(size, 2)
-            ax.set_position(tuple(bounds))
-            ax.set_in_layout(True)  # set_position excludes the axes from bbox_inches="tight".
+    return np.array(ax.bbox.size) / ax.figure.dpi
 
 
 def _measure_margins(ax: Axes) -> np.ndarray:
     """Return how far the decorations extend to the left, below, to the right and above ``ax``."""
     bbox = ax.get_tightbbox(for_layout_only=True)
     assert bbox is not None
-    return abs(np.subtract(bbox.extents, ax.bbox.extents)) / get_figure(ax).dpi
-
-
-def _draw_in_axes(ax: Axes, panel: Panel, caveats: Sequence[str]) -> None:
-    panel.draw(ax)
-    width, (_, bottom, _, top) = get_axes_size(ax)[0], _measure_margins(ax)
-    top += _add_title(ax, panel.title, "", 0, top, width)
-    _Stack(ax, 0, -bottom, width).add_footer(panel.legend, panel.caption, panel.colorbar)
-    text = wrap_text("\n".join(caveats), width)
-    top += measure_height(text) + 2 * _GAP
-    _Stack(ax, 0, top, width, corner=1).add_paragraph(text, NORMAL, color=RED)
-
-
-def _add_title(ax: Axes, title: str, letter: str, x: float, y: float, width: float) -> float:
-    """Write a title at (x, y) from the top left corner of ``ax``, and return its height."""
-    if not title:
-        return 0
-    indent = _LETTER_WIDTH if letter else 0
-    text = wrap_text(title, width - indent, LARGE)
-    height = measure_height(text, LARGE) + _GAP
-    style: Kwargs = {"fontsize": LARGE, "transform": _create_origin(ax, 1), **_TEXT_STYLE}
-    ax.set_title(text, loc="left", x=x + indent, y=y + height, **style)
-    if letter:
-        ax.text(x, y + height, letter, fontweight="bold", **style)
-    return height
+    return abs(np.subtract(bbox.extents, ax.bbox.extents)) / ax.figure.dpi
 
 
 def _create_origin(parent: Axes | Figure, corner: int) -> Transform:
@@ -284,7 +276,7 @@ class _Stack:
             self._add_colorbar(*colorbar)
         if legend:
             self._add_legend(legend)
-        self.add_paragraph(caption, SMALL, color=GREY)
+        self.add_paragraph(caption, SMALL, color=_style.GREY)
         return self.y
 
     def _add_colorbar(self, label: str, minimum: float, colormap: Colormap) -> None:
@@ -311,21 +303,17 @@ class _Stack:
         self.y -= _GAP + legend.get_window_extent().height / self.parent.figure.dpi
 
 
-def render_svg(draw: Callable[[], PlotResult]) -> str:
-    """Return the figure of ``draw`` as SVG with text elements, which the viewer's fonts render."""
+def render_svg(draw: Callable[[], Plot]) -> str:
+    """Return the plot of ``draw`` as SVG with text elements, which the viewer's fonts render."""
     buffer = io.StringIO()
-    with warnings.catch_warnings():
-        warnings.filterwarnings("ignore", MISSING_GLYPH_WARNING)
-        _save_figure(draw, buffer, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
+    with ignore_missing_glyphs():
+        save_plot(draw, buffer, format="svg", dpi=150, metadata={"Date": None, "Creator": None})
     return buffer.getvalue()
 
 
-def save_png(draw: Callable[[], PlotResult], path: str | PathLike[str]) -> None:
-    _save_figure(draw, path, format="png", dpi=300)
-
-
-def _save_figure(
-    draw: Callable[[], PlotResult], target: str | PathLike[str] | IO[str], **options: Any
-) -> None:
-    with _use_pyplot.set(False), plt.style.context(["default", _RC_PARAMS]):
-        get_figure(draw()).savefig(target, **options)
+def save_plot(draw: Callable[[], Plot], target: PathLike[str] | IO[str], **options: Any) -> None:
+    """Draw and save a plot in matplotlib's default style, without pyplot or a display."""
+    with plt.style.context(["default", _RC_PARAMS]):
+        plot = draw()
+        plot.arrange()
+        plot.figure.savefig(target, **options)

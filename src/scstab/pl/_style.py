@@ -1,6 +1,6 @@
 """Colours, font sizes and axis styles that all plots share."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -8,12 +8,12 @@ from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import LinearSegmentedColormap, to_rgb
 from matplotlib.lines import Line2D
-from matplotlib.transforms import offset_copy
+from matplotlib.transforms import Transform, offset_copy
 from numpy.typing import ArrayLike
 
 type Kwargs = dict[str, Any]
 
-BLUE, LIGHT_BLUE, RED = "#0b6aa8", "#9cc5e3", "#c2410c"
+BLUE, LIGHT_BLUE, RED, ORANGE = "#0b6aa8", "#9cc5e3", "#c2410c", "#e8a33d"
 BLACK, GREY, LIGHT_GREY, GRID_COLOUR = "#1a1a1a", "#6b6b6b", "#d9d9d9", "#ececec"
 SCORE_COLORMAP = LinearSegmentedColormap.from_list(
     "scstab",
@@ -52,18 +52,17 @@ def style_axes(ax: Axes, xlabel: str = "", ylabel: str = "", *, spines: bool = T
     ax.set_ylabel(ylabel, fontsize=NORMAL, labelpad=3, **LITERAL_TEXT)
 
 
-def set_rows(
-    ax: Axes, row_count: int, labels: Sequence[str], xlabel: str = "", *, grid: bool = True
-) -> None:
-    """Make the y axis categorical, with row 0 at the top. ``labels`` may be empty."""
+def set_rows(ax: Axes, labels: Collection[str], xlabel: str = "", *, grid: bool = True) -> None:
+    """Make the y axis categorical, with row 0 at the top. Empty labels create no ticks."""
     style_axes(ax, xlabel)
     ax.spines["left"].set_visible(False)
     ax.tick_params(axis="y", length=0, pad=4)
-    ax.set_yticks(range(len(labels)), labels, **LITERAL_TEXT)
-    ax.set_ylim(max(row_count, 1) - 0.4, -0.6)
+    rows, texts = range(len(labels)), list(labels) if any(labels) else []
+    ax.set_yticks(rows[: len(texts)], texts, **LITERAL_TEXT)
+    ax.set_ylim(max(len(rows), 1) - 0.4, -0.6)
     if grid:
         transform = ax.get_yaxis_transform()
-        ax.hlines(range(row_count), 0, 1, GRID_COLOUR, linewidth=0.5, zorder=0, transform=transform)
+        ax.hlines(rows, 0, 1, GRID_COLOUR, linewidth=0.5, zorder=0, transform=transform)
 
 
 def shade_rows(ax: Axes, first: float, last: float, colour: str = "#f3f3f3") -> None:
@@ -129,16 +128,24 @@ def draw_boxes(
     ax.vlines(median, top, bottom, median_colour, linewidth=1, zorder=3, label="medians")
 
 
+def offset_rows(ax: Axes, points: float) -> Transform:
+    """Return the transform of x in axes coordinates and y in rows, shifted right by ``points``."""
+    return offset_copy(ax.get_yaxis_transform(), ax.get_figure(root=True), points, units="points")
+
+
 def add_row_note(ax: Axes, row: float, text: str, colour: str = GREY, **style: Any) -> None:
     """Write ``text`` to the right of the axes, at the y coordinate ``row``."""
-    transform = offset_copy(ax.get_yaxis_transform(), ax.get_figure(root=True), x=5, units="points")
     style = {"va": "center", "fontsize": SMALL, "color": colour, **LITERAL_TEXT, **style}
-    ax.text(1, row, text, transform=transform, **style)
+    ax.text(1, row, text, **{"transform": offset_rows(ax, 5), **style})
 
 
-def add_note_header(ax: Axes, text: str) -> None:
-    """Write a column header above the notes of ``add_row_note``."""
-    add_row_note(ax, -0.6, text, va="bottom", fontstyle="italic")
+def add_row_notes(ax: Axes, header: str, notes: Sequence[tuple[str, str]]) -> None:
+    """Write a column with the text and colour of each row's note, unless all texts are empty."""
+    if header and any(text for text, _ in notes):
+        add_row_note(ax, -0.6, header, va="bottom", fontstyle="italic")
+    for row, (text, colour) in enumerate(notes):
+        if text:
+            add_row_note(ax, row, text, colour)
 
 
 def add_cell_text(ax: Axes, x: float, y: float, text: str, background: Any) -> None:
