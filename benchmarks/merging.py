@@ -13,7 +13,7 @@ import numpy as np
 import pandas as pd
 import scanpy as sc
 from anndata import AnnData
-from clustered import list_null_designs, load_labelled_expression, load_null
+from clustered import NullDesign, list_null_designs, load_labelled_expression, load_null
 from common import add_leiden, describe_machine
 from labelled import LABEL_COLUMNS, WITHOUT_COUNTS, compute_known_ari
 
@@ -24,15 +24,19 @@ from scstab._core.labels import encode_labels
 from scstab._core.states import Separation
 from scstab._input.geometry import ClusteredGeometry
 
-RESOLUTIONS, NULL_SEED, MAX_NULL_CELLS = (0.3, 1, 2), 100, 5_000
+RESOLUTIONS, NULL_SEED, MAX_NULL_CELLS = (0.3, 1, 2), 500, 5_000
 SHAPES = ["Gaussian", "elongated", "skewed", "uniform", "curved"]
 RUN_OPTIONS = {"embed": "fixed", "engine": "fast", "snc": False, "progress": False, "n_jobs": 1}
 
 
-def list_groupings(adata: AnnData, resolution: float) -> dict[str, pd.Series]:
-    """Return the clusters at ``resolution``, the default groups, and those of the runs alone."""
+def score_clusters(adata: AnnData, resolution: float) -> AnnData:
     scored = add_leiden(adata.copy(), resolution=resolution)
     scstab.tl.stability(scored, "leiden", **RUN_OPTIONS)
+    return scored
+
+
+def list_groupings(scored: AnnData) -> dict[str, pd.Series]:
+    """Return the clusters, the default groups, and those of the runs alone."""
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "No split could be tested")
         groupings = {by: scstab.get.merged(scored, by=by) for by in ("evidence", "runs")}
@@ -46,7 +50,7 @@ def measure_known() -> None:
         if scaled or name not in WITHOUT_COUNTS:
             adata = load_labelled_expression(name, scaled=scaled)
             for resolution in RESOLUTIONS:
-                groupings = list_groupings(adata, resolution).items()
+                groupings = list_groupings(score_clusters(adata, resolution)).items()
                 rows[name, scaled, resolution] = {
                     by: compute_known_ari(adata, labels) for by, labels in groupings
                 }
@@ -56,15 +60,32 @@ def measure_known() -> None:
     print(table.groupby(level=2).agg(["mean", "min"]).round(3).to_string(), flush=True)
 
 
+def list_single_populations() -> list[tuple[NullDesign, float]]:
+    """Return designs with their resolutions. The rule was chosen on other seeds."""
+    cases: list[tuple[NullDesign, float]] = [
+        (design, 1)
+        for design in list_null_designs(NULL_SEED)
+        if design.cell_count <= MAX_NULL_CELLS and design.batches != "uncorrected"
+    ]
+    for index, (cell_count, resolution) in enumerate(product((400, 900, 2_500), (0.7, 2))):
+        for dispersion, depth, spread in ((0.15, 3_000, 0.4), (0.8, 5_000, 0.8)):
+            seed, scaled = 2 * NULL_SEED + len(cases), (index // 2 + len(cases)) % 2 == 0
+            design = NullDesign(dispersion, depth, spread, cell_count, "none", scaled, seed)
+            cases.append((design, resolution))
+    return cases
+
+
 def measure_single() -> None:
-    """Print the number of groups in simulated single populations, at resolution 1."""
+    """Print the number of groups in simulated single populations, by whether batches remain."""
     rows = {}
-    for design in list_null_designs(NULL_SEED):
-        if design.cell_count <= MAX_NULL_CELLS and design.batches != "uncorrected":
-            groupings = list_groupings(load_null(design), 1)
-            rows[design.name] = {by: labels.nunique() for by, labels in groupings.items()}
-    table = pd.DataFrame.from_dict(rows, orient="index")
-    print(table.to_string(), f"\nOne group, of {len(table)}: {(table == 1).sum().to_dict()}")
+    for design, resolution in list_single_populations():
+        scored = score_clusters(load_null(design), resolution)
+        is_technical = (scstab.get.boundaries(scored)["evidence"] == "technical").any()
+        groupings = list_groupings(scored).items()
+        rows[is_technical, design.name, resolution] = {by: part.nunique() for by, part in groupings}
+    table = pd.DataFrame.from_dict(rows, orient="index").rename_axis(["technical", "", ""])
+    print(table.to_string(), "\nCases with one group:")
+    print((table == 1).assign(cases=1).groupby("technical").sum().to_string(), flush=True)
 
 
 def draw_population(shape: str, cell_count: int, generator: np.random.Generator) -> np.ndarray:

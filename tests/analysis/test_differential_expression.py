@@ -262,6 +262,22 @@ def test_result_survives_saving_and_renaming_until_its_design_changes(study, tmp
         assert "stale" in scstab.get.differential_expression(study)
 
 
+@pytest.mark.parametrize("convert", [sparse.csr_matrix, sparse.csc_array, np.asarray])
+def test_result_is_stale_once_a_count_is_edited(study, convert):
+    expected, counts = compute_table(study), sparse.csr_matrix(study.X).toarray().astype(int)
+    study.X = convert(counts)
+    pd.testing.assert_frame_equal(scstab.get.differential_expression(study), expected)
+    with_fewer_genes = study[:, :4:-1].copy()
+    pd.testing.assert_frame_equal(scstab.get.differential_expression(with_fewer_genes), expected)
+    counts[7, 3] += 1
+    study.X = convert(counts)
+    with pytest.warns(UserWarning, match=r"stale: \.X changed\. Run scstab.tl.differential_exp"):
+        assert "stale" in scstab.get.differential_expression(study)
+    assert "(This is stale: .X changed.)" in scstab.get.methods(study)
+    study.X = None
+    pd.testing.assert_frame_equal(scstab.get.differential_expression(study), expected)
+
+
 def test_sentence_report_and_plots_have_the_counts_of_the_table(study, tmp_path):
     table = compute_table(study, by="cluster")
     persistent_count, gene_count = table.loc["T", ["n_persistent", "n_differential"]]

@@ -1,7 +1,5 @@
 """An analysis defined in this module reaches every output once it is registered."""
 
-from dataclasses import dataclass
-
 import anndata
 import pandas as pd
 import pytest
@@ -10,21 +8,19 @@ from support import KEY, NO_PROGRESS, write_and_read
 
 import scstab
 from scstab._analyses import ANALYSES
-from scstab._analyses.interface import Analysis, ReportSection, TableView, draw_analysis
+from scstab._analyses.interface import ReportSection, TableView, draw_analysis
 from scstab._analyses.runs import match_run
-from scstab._analyses.storage import add_cluster_codes, read_analysis, save_analysis
+from scstab._analyses.storage import StoredAnalysis, add_cluster_codes, save_analysis
 from scstab._cli import main
 from scstab._summary.result import open_analysis, open_result
 from scstab._text.tables import Column
 from scstab.pl._layout import Plot
 
 
-@dataclass(frozen=True, eq=False)
-class MatchSizes(Analysis):
+class MatchSizes(StoredAnalysis):
     """The size of each cluster's largest match."""
 
     name = "match_sizes"
-    table: pd.DataFrame
 
     @staticmethod
     def run(adata):
@@ -38,12 +34,9 @@ class MatchSizes(Analysis):
         entry = {"sizes": add_cluster_codes(table, result.labels)}
         save_analysis(adata, result, MatchSizes.name, entry, columns=["batch"])
 
-    @classmethod
-    def load(cls, context):
-        if (stored := read_analysis(context, cls.name)) is None:
-            return None
-        table, _ = stored.read_cluster_table("sizes")
-        return cls(table, staleness=stored.staleness, matches_labels=stored.matches_labels)
+    def __init__(self, context):
+        super().__init__(context)
+        self.table, _ = self.read_cluster_table("sizes")
 
     def build_table(self):
         return self.table.set_index("cluster")

@@ -113,15 +113,60 @@ def test_platelets_and_dendritic_cells_are_not_joined_to_monocytes():
 
 def test_default_joins_only_across_unsupported_boundaries(overclustered):
     adata = with_expression(overclustered)
-    merged, by_runs = get.merged(adata), get.merged(adata, by="runs")
+    merged, pairs = get.merged(adata), get.boundaries(adata)
     groups = merged.groupby(adata.obs["leiden"]).first()
-    pairs = get.boundaries(adata)
     is_joined = groups[pairs["cluster"]].to_numpy() == groups[pairs["other"]].to_numpy()
     assert set(pairs["evidence"][is_joined]) == {"unsupported"}
-    assert (by_runs.groupby(merged).nunique() == 1).all()
+    assert merged.nunique() == 3
     assert (pd.crosstab(merged, adata.obs["truth"], normalize="index").max(axis=1) > 0.95).all()
     table = get.clusters(adata, by="cluster")
     assert (table["action"] == "merge").equals(table["group"] != table.index)
+
+
+def score_stored_tests(overclustered, edit_tests):
+    """Return cells whose stored split tests are all unsupported, but for `edit_tests`."""
+    adata = with_expression(overclustered)
+    scstab.tl.boundaries(adata, "leiden", n_jobs=1)
+    entry = adata.uns["leiden_boundaries"]
+    table = entry["table"].assign(p=1.0, p_unadjusted=1.0, explained_by="")
+    is_inside = (get.boundaries(adata)["verdict"] == "not separated").to_numpy()
+    entry["table"] = edit_tests(table, table.index[is_inside][0])
+    return adata
+
+
+def test_population_without_a_replicated_split_is_one_group_whatever_the_runs(overclustered):
+    adata = score_stored_tests(overclustered, lambda table, row: table)
+    assert is_same_partition(get.merged(adata, min_recovery=0), get.merged(adata, by="gaps"))
+
+
+@pytest.mark.parametrize(
+    ("values", "evidence"),
+    [
+        ({"p": 0.0, "p_unadjusted": 0.0}, "continuous"),
+        ({"p_unadjusted": 0.0, "explained_by": "donor"}, "technical"),
+        ({"p": np.nan}, "undetermined"),
+    ],
+)
+def test_one_replicated_split_leaves_the_joins_of_its_population_to_the_runs(
+    overclustered, values, evidence
+):
+    def edit_tests(table, row):
+        table.loc[row, list(values)] = list(values.values())
+        return table
+
+    adata = score_stored_tests(overclustered, edit_tests)
+    (pair,) = get.boundaries(adata).query("evidence == @evidence").itertuples()
+    clusters, by_gaps = adata.obs["leiden"], get.merged(adata, by="gaps").astype(str)
+    is_affected = by_gaps == by_gaps[clusters == pair.cluster].iloc[0]
+    if evidence == "undetermined":  # it does not replicate, and other boundaries connect the two
+        is_affected[:] = False
+    expected = by_gaps.mask(is_affected, clusters.astype(str))
+    assert list(get.merged(adata, min_recovery=0)) == list(expected)
+    groups = get.merged(adata).groupby(clusters).first()
+    assert (groups[pair.cluster] != groups[pair.other]) == (evidence != "undetermined")
+    assert (
+        get.merged(adata, by="runs").groupby(get.merged(adata)[is_affected]).nunique() < 2
+    ).all()
 
 
 def test_join_across_a_continuous_boundary_is_offered_with_its_genes(overclustered):
@@ -266,7 +311,7 @@ def test_plot_labels_each_join_with_its_coclustering(overclustered, options):
 
 @pytest.mark.parametrize("min_recovery", [0, 0.8])
 def test_plot_shows_rates_and_evidence_and_a_tree_only_with_joins(overclustered, min_recovery):
-    adata = with_expression(overclustered)
+    adata = with_expression(overclustered, gradient=0 if min_recovery else 0.5)
     axes = pl.merged(adata, min_recovery=min_recovery, show=False)
     assert_legible(axes)
     assert len(axes) == (3 if min_recovery else 2)

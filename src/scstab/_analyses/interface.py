@@ -63,7 +63,6 @@ class ReportSection(NamedTuple):
     """Each cluster's details show the rows with its name in ``cluster``."""
 
 
-@dataclass(frozen=True, eq=False, kw_only=True)
 class Analysis(ABC):
     """One analysis of one result. Every output shows each subclass in ``ANALYSES`` that loads."""
 
@@ -71,9 +70,8 @@ class Analysis(ABC):
     """Its key in ``uns[key]``, the id of its report section, and the stem of its CSV file."""
     stored_keys: ClassVar[Sequence[str]] = ()
     """The paths that it passes to ``save_analysis``. A change is a change of the stored format."""
-
-    staleness: Staleness = field(default_factory=Staleness)
-    matches_labels: bool = True
+    staleness = Staleness()
+    matches_labels = True
     """Whether its clusters are those of the opened result, and not of another annotation."""
 
     @classmethod

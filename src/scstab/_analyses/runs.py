@@ -77,6 +77,13 @@ class RunSets(NamedTuple):
         }
         return interleave_tables(tables, by)
 
+    def build_run_table(self, index: pd.Index, **columns: np.ndarray) -> pd.DataFrame:
+        """Flatten arrays of runs × ``index`` into a table with the run as its last index level."""
+        entries = index.repeat(len(self.runs)).to_frame(index=False)
+        rows = pd.MultiIndex.from_frame(entries.assign(run=np.tile(self.runs, len(index))))
+        flat = {name: values.T.ravel() for name, values in columns.items()}
+        return pd.DataFrame({"perturbation": np.tile(self.perturbation, len(index)), **flat}, rows)
+
 
 def build_run_sets(result: Result) -> RunSets:
     runs, names = result.runs, result.perturbations
@@ -101,16 +108,6 @@ def count_runs(tested: np.ndarray, not_recovered: np.ndarray) -> dict[str, np.nd
 def compute_rate(is_success: np.ndarray, tested: np.ndarray) -> np.ndarray:
     with np.errstate(invalid="ignore"):
         return is_success.sum(0) / tested.sum(0)
-
-
-def build_per_run_table(
-    index: pd.Index, run_sets: RunSets, columns: dict[str, np.ndarray]
-) -> pd.DataFrame:
-    """Flatten arrays of runs × ``index`` into a table with the run as its last index level."""
-    entries = index.repeat(len(run_sets.runs)).to_frame(index=False)
-    rows = pd.MultiIndex.from_frame(entries.assign(run=np.tile(run_sets.runs, len(index))))
-    flat = {name: values.T.ravel() for name, values in columns.items()}
-    return pd.DataFrame({"perturbation": np.tile(run_sets.perturbation, len(index)), **flat}, rows)
 
 
 def adjust_p_values(p: np.ndarray) -> np.ndarray:

@@ -1,18 +1,19 @@
 """Store an analysis of the runs in ``uns[key][name]``, and read it under the current names."""
 
+from collections import Counter
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
-from typing import Any
+from dataclasses import replace
+from typing import Any, ClassVar, Self
 
 import numpy as np
 import pandas as pd
 from anndata import AnnData
+from scipy import sparse
 
-from .._core.arrays import compute_digest
+from .._core.arrays import compute_digest, load_into_memory
 from .._core.labels import Labels, encode_labels
-from .._core.staleness import Staleness
-from .._input.columns import read_labels
+from .._input.counts import format_source_name, list_expression_sources
+from .._input.expression import ExpressionSource, apply_gene_symbols, read_var
 from .._io.commit import amend_result
 from .._io.fingerprints import compute_fingerprints
 from .._io.results import check_analysis_staleness, read_result
@@ -22,7 +23,7 @@ from .._results.recovery import MIN_JACCARD, Recovery, RecoveryThresholds
 from .._results.result import Result
 from .._results.scoring import apply_annotation
 from .._text.names import describe_scored_cells
-from .interface import AnalysisContext
+from .interface import Analysis, AnalysisContext
 from .runs import RunSets, build_run_sets, find_unrecovered
 
 
@@ -33,10 +34,13 @@ def save_analysis(
     entry: Mapping[str, Any],
     *,
     columns: Iterable[str | None] = (),
+    source: ExpressionSource | None = None,
     copy: bool = False,
 ) -> AnnData | None:
-    """Store ``entry``, an analysis of ``result``, which may have an annotation applied."""
+    """Store ``entry``, an analysis of ``result`` and of the expression in ``source``."""
     entry = add_bookkeeping(adata, result, entry, columns)
+    if source is not None:
+        entry["checksums"] = _compute_gene_checksums(adata, source)
     return amend_result(adata, result.key, {name: entry}, copy=copy)
 
 
@@ -69,47 +73,50 @@ def add_cluster_codes(table: pd.DataFrame, labels: Labels) -> pd.DataFrame:
     return table.assign(code=codes).rename(index=str)
 
 
-@dataclass(frozen=True, eq=False)
-class StoredAnalysis:
-    """An entry of ``save_analysis``. It refers to its own annotation, not to the context's."""
+class StoredAnalysis(Analysis):
+    """An entry of ``save_analysis``. It refers to its own annotation, not to the context's.
 
-    context: AnalysisContext
-    entry: Mapping[str, Any]
+    Its option is the ``.var`` column that names the genes.
+    """
+
+    source_param: ClassVar[str] = ""
+    """The parameter with the text of the ``ExpressionSource`` that it tested, if any."""
+
+    @classmethod
+    def load(cls, context: AnalysisContext) -> Self | None:
+        return cls(context) if cls.name in context.result.analyses else None
+
+    def __init__(self, context: AnalysisContext) -> None:
+        adata, result = context.adata, context.result
+        self.context, self.entry = context, result.analyses[self.name]
+        self.annotation = self.get_param("annotation")
+        self.labels_name = self.annotation or result.reference_name
+        self._result = result if result.annotation is None else read_result(adata, result.key)
+        self.noun = replace(self._result, annotation=self.annotation).noun
+        self._labels = self._read_labels()
+        self.matches_labels = self.annotation == result.annotation and self._labels is not None
+        self._source = _parse_source(adata, self.get_param(self.source_param))
+        staleness = check_analysis_staleness(adata, self._result, self.entry["fingerprints"])
+        if not staleness.cells_changed and self._has_edited_expression():
+            staleness = replace(staleness, matrices=(str(self._source),))
+        self.staleness = staleness
+        # The runs as they were when the analysis was stored.
+        stored = self.entry["runs"]
+        names = [np.array(list(stored[key]), object) for key in RUN_SET_KEYS[:-1]]
+        seed_control = pd.Index(names[0]).isin(self._result.list_control_runs())
+        self.run_sets = RunSets._make([*names, np.asarray(stored["controls"]), seed_control])
 
     def get_param(self, name: str) -> Any:
         return read_setting(self.entry["params"], name)
 
-    @property
-    def annotation(self) -> str | None:
-        return self.get_param("annotation")
+    def describe_scored_cells(self) -> str:
+        reference = self._result.reference
+        return describe_scored_cells(replace(reference, labels=self._labels or reference.labels))
 
-    @property
-    def noun(self) -> str:
-        return replace(self._result, annotation=self.annotation).noun
-
-    @cached_property
-    def staleness(self) -> Staleness:
-        fingerprints = self.entry["fingerprints"]
-        return check_analysis_staleness(self.context.adata, self._result, fingerprints)
-
-    @property
-    def matches_labels(self) -> bool:
-        return self.annotation == self.context.result.annotation and self._labels is not None
-
-    @property
-    def scored_cells(self) -> str:
-        """A noun phrase for the cells that the tested labels cover."""
-        labels = self._result.labels if self._labels is None else self._labels
-        reference = replace(self._result.reference, labels=labels)
-        return describe_scored_cells(replace(self._result, reference=reference))
-
-    @property
-    def run_sets(self) -> RunSets:
-        """The runs as they were when the analysis was stored."""
-        stored = self.entry["runs"]
-        names = [np.array(list(stored[key]), object) for key in RUN_SET_KEYS[:-1]]
-        seed_control = pd.Index(names[0]).isin(self._result.list_control_runs())
-        return RunSets._make([*names, np.asarray(stored["controls"]), seed_control])
+    def name_genes(self, genes: Iterable[str]) -> pd.Series:
+        var = read_var(self.context.adata, self._source or ExpressionSource(None, False))
+        columns = self.context.options.get(self.name), self.get_param("gene_symbols")
+        return apply_gene_symbols(pd.Series(list(genes), dtype=object), var, *columns)
 
     def read_cluster_table(self, key: str) -> tuple[pd.DataFrame, np.ndarray]:
         """Return a table of ``add_cluster_codes`` in the current names and order, and its rows."""
@@ -120,30 +127,22 @@ class StoredAnalysis:
             rows = np.argsort(pd.Index(labels.order).get_indexer(table["cluster"]), kind="stable")
         return table.iloc[rows].drop(columns="code").reset_index(drop=True), rows
 
-    def find_unrecovered(self, stored_mask: np.ndarray, clusters: pd.Series) -> np.ndarray:
-        """Return runs × ``clusters`` for the context's ``min_jaccard``.
+    def read_unrecovered(self, clusters: pd.Series, rows: np.ndarray) -> np.ndarray:
+        """Return runs × the rows of ``read_cluster_table``, for the context's ``min_jaccard``.
 
-        ``stored_mask`` is that of ``MIN_JACCARD``. A stale analysis keeps it, because its runs or
-        labels may no longer exist.
+        A stale analysis keeps its stored mask, because its runs or labels may no longer exist.
         """
-        min_jaccard, result = self.context.thresholds.min_jaccard, self._result
+        min_jaccard = self.context.thresholds.min_jaccard
         if min_jaccard == MIN_JACCARD or self.staleness or self._labels is None:
-            return stored_mask
+            return np.asarray(self.entry["not_recovered"])[:, rows]
+        result = self._result
         if self.annotation is not None:
-            labels = read_labels(self.context.adata, self.annotation, "annotation")
-            result = apply_annotation(result, self.annotation, labels)
+            result = apply_annotation(result, self.annotation, self._labels)
         codes = pd.Index(result.labels.names).get_indexer(clusters)
         return find_unrecovered(Recovery(result, RecoveryThresholds(min_jaccard)))[:, codes]
 
-    @cached_property
-    def _result(self) -> Result:
-        """The context's result without its annotation."""
-        result = self.context.result
-        return result if result.annotation is None else read_result(self.context.adata, result.key)
-
-    @cached_property
-    def _labels(self) -> Labels | None:
-        """The tested labels under their current names, or ``None`` if their cells have changed."""
+    def _read_labels(self) -> Labels | None:
+        """Return the tested labels under their current names, unless their cells have changed."""
         adata, labels = self.context.adata, self._result.labels
         if self.annotation is not None:
             if self.annotation not in adata.obs.columns:
@@ -152,7 +151,30 @@ class StoredAnalysis:
         is_unchanged = compute_digest(labels.codes) == read_setting(self.entry, "partition")
         return labels if is_unchanged else None
 
+    def _has_edited_expression(self) -> bool:
+        """Removing, reordering or renaming genes is no edit: their tests remain true."""
+        if self._source is None or "checksums" not in self.entry:
+            return False
+        current = _compute_gene_checksums(self.context.adata, self._source)
+        return not Counter(current.tolist()) <= Counter(self.entry["checksums"].tolist())
 
-def read_analysis(context: AnalysisContext, name: str) -> StoredAnalysis | None:
-    entry = context.result.analyses.get(name)
-    return None if entry is None else StoredAnalysis(context, entry)
+
+def _parse_source(adata: AnnData, text: str | None) -> ExpressionSource | None:
+    """Return the source that prints as ``text``, or ``None`` if its matrix has been removed."""
+    sources = [ExpressionSource(layer, False) for layer in (None, *adata.layers)]
+    names = list_expression_sources(adata)
+    for source in (*sources, ExpressionSource(None, True)):
+        if str(source) == text and format_source_name(*source) in names:
+            return source
+    return None
+
+
+def _compute_gene_checksums(adata: AnnData, source: ExpressionSource) -> np.ndarray:
+    """Return an integer sum over each gene's cells, which is the same in every matrix format."""
+    values = load_into_memory(list_expression_sources(adata)[format_source_name(*source)])
+    entries = np.asarray(values.data if sparse.issparse(values) else values, np.float32)
+    bits = entries.view(np.uint32).byteswap()  # the low bits of a small count are all zero
+    multipliers = np.arange(1, 2 * adata.n_obs, 2, dtype=np.uint32) ** 3  # odd, so no bit is lost
+    if sparse.issparse(values):
+        return multipliers @ type(values)((bits, values.indices, values.indptr), values.shape)
+    return np.einsum("i,ij->j", multipliers, bits)

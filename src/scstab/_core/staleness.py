@@ -17,6 +17,8 @@ class Staleness:
     graphs: tuple[str, ...] = ()
     representations: tuple[str, ...] = ()
     runs: bool = False
+    matrices: tuple[str, ...] = ()
+    """The expression that an analysis tested, such as ``.raw`` or ``layers['counts']``."""
 
     @property
     def cells_changed(self) -> bool:
@@ -27,6 +29,7 @@ class Staleness:
         slots = [f"obs[{name!r}]" for name in self.labels]
         slots += [f"obsp[{name!r}]" for name in self.graphs]
         slots += [".X" if name == "X" else f"obsm[{name!r}]" for name in self.representations]
+        slots += self.matrices
         return [*slots, "the runs"] if self.runs else slots
 
     def __bool__(self) -> bool:

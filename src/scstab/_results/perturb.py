@@ -43,27 +43,15 @@ class RunSettings(NamedTuple):
     """One for each step of the reference after the first."""
 
 
-class _Routing(NamedTuple):
-    engines: dict[Run, Engine]
-    paths: dict[Run, ExecutionPath]
-    """The path of each run that is not an exact replay."""
-    reference_path: ExecutionPath | None
-    """The path of the seed control. Every call includes it, so it is independent of the calls."""
-
-
 def assign_unique_run_names(plans: list[Plan], stored: Result) -> list[Plan]:
     """Return ``plans`` with run names that are unique among them and the runs of ``stored``."""
     check_total_run_count(sum(len(plan.runs) for plan in plans), stored)
     used_names = {run.casefold() for run in stored.runs.index}
-    return [
-        replace(
-            plan,
-            runs=[
-                replace(run, name=reserve_unique_name(run.name, used_names)) for run in plan.runs
-            ],
-        )
-        for plan in plans
-    ]
+
+    def rename_run(run: Run) -> Run:
+        return replace(run, name=reserve_unique_name(run.name, used_names))
+
+    return [replace(plan, runs=list(map(rename_run, plan.runs))) for plan in plans]
 
 
 def run_perturbations(
@@ -84,10 +72,9 @@ def run_perturbations(
         for path in dict.fromkeys([*paths.values(), reference_path])
         if path is not None
     }
-    run_count = len(engines) + sum(
-        len(runs) + _count_additional_check_runs(path) for path, runs in controls.items()
-    )
-    run_count += len(settings.subclusterers) * (len(engines) + sum(map(len, controls.values())))
+    run_count = (1 + len(settings.subclusterers)) * sum(map(len, [engines, *controls.values()]))
+    for path in (path for path in controls if path.has_user_code):  # the runs of its check
+        run_count += 1 + SLOW_ENGINE_SEED_COUNT * _is_checked_on_stored_coordinates(path)
     progress = settings.progress
     progress.set_postfix_str("", refresh=False)
     progress.reset(run_count)
@@ -103,13 +90,11 @@ def run_perturbations(
         stored, name = _reserve_control_name(path, control_partitions, stored)
         control_names[path] = name
         outputs |= _build_control_outputs(name, path, runs, control_partitions, stored)
-        if (
-            path.pipeline.preprocessing
-            and not path.has_user_code
-            and reference.preprocessing.failure
-        ):
+        if path.has_user_code:
+            continue
+        if path.pipeline.preprocessing and reference.preprocessing.failure:
             outcomes[path] = Reproduction.NO
-        elif path.rebuild and not (path.has_user_code or reference.rebuilds_stored_graph):
+        elif path.rebuild and not reference.rebuilds_stored_graph:
             outcomes[path] = _check_rebuilt_graph(
                 stored, name, [root_partitions[run] for run in runs]
             )
@@ -139,7 +124,11 @@ def run_perturbations(
 
 def _route_runs(
     plans: list[Plan], reference: Reference, dataset: Dataset, engine: EngineChoice
-) -> _Routing:
+) -> tuple[dict[Run, Engine], dict[Run, ExecutionPath], ExecutionPath | None]:
+    """Return each run's engine, the path of each but the exact replays, and the seed control's.
+
+    Every call includes the last, so it is independent of the calls.
+    """
     root = reference.root
     is_replayable = root.is_replayable and should_replay(
         engine, root.recipe, dataset.get_adjacency()
@@ -157,7 +146,7 @@ def _route_runs(
     else:
         run = make_unchanged_run(reference.pipeline.clustering)
         reference_path = get_execution_path(run, run.pipeline, engine, root)
-    return _Routing(engines, paths, reference_path)
+    return engines, paths, reference_path
 
 
 def _list_missing_controls(path: ExecutionPath, stored: Result) -> list[Run]:
@@ -167,12 +156,6 @@ def _list_missing_controls(path: ExecutionPath, stored: Result) -> list[Run]:
     stored_runs = stored.list_runs(path.format_control_name(stored.reference))
     stored_seeds = set(stored.runs["seed"][stored_runs])
     return [run for run in runs if run.recipe.random_state not in stored_seeds]
-
-
-def _count_additional_check_runs(path: ExecutionPath) -> int:
-    if not path.has_user_code:
-        return 0
-    return 1 + SLOW_ENGINE_SEED_COUNT if _is_checked_on_stored_coordinates(path) else 1
 
 
 def _is_checked_on_stored_coordinates(path: ExecutionPath) -> bool:

@@ -32,7 +32,7 @@ _DEFAULT_ORDER = (
     *("resolution", "representation", "subsample", "subsample_graph", "n_neighbors"),
     *("integration_seed", "seed"),
 )
-_SEED_KINDS = (PerturbationKind.SEED, PerturbationKind.INTEGRATION_SEED)
+SEED_KINDS = (PerturbationKind.SEED, PerturbationKind.INTEGRATION_SEED)
 
 
 class PerturbationInfo(NamedTuple):
@@ -128,13 +128,19 @@ class Result:
         return [name for name in reruns if self.get_reproduction(name) != Reproduction.NO] or reruns
 
     @property
+    def unreproduced_perturbations(self) -> list[str]:
+        """Those whose own path fails to reproduce the labels, although the recipe does not."""
+        names = self.perturbations if self.reference.reproduced != Reproduction.NO else []
+        return [name for name in names if self.get_reproduction(name) == Reproduction.NO]
+
+    @property
     def counted_perturbations(self) -> list[str]:
         """The perturbations behind ``recovery_rate``: the reruns, or else external partitions.
 
         Reruns that change only a seed count only if there are no others.
         """
         reruns, info = self.rerun_perturbations, self.perturbation_info
-        changes = [name for name in reruns if info[name].kind not in _SEED_KINDS]
+        changes = [name for name in reruns if info[name].kind not in SEED_KINDS]
         return changes or reruns or self.perturbations
 
     @property

@@ -6,10 +6,7 @@ from dataclasses import replace
 import numpy as np
 
 from .._core.messages import join_words, logger
-from .._core.recipe import (
-    NEIGHBOR_PARAMETERS,
-    REPLAY_PARAMETERS,
-)
+from .._core.recipe import NEIGHBOR_PARAMETERS, REPLAY_PARAMETERS
 from .._core.staleness import Staleness
 from .._core.states import Coordinates, Reproduction
 from .._runs.reference import Preprocessing, Reference
@@ -129,13 +126,10 @@ def _find_incompatibility(previous: Result, reference: Reference) -> str:
     has_same_labels = np.array_equal(previous.labels.codes, reference.labels.codes)
     if previous.reference_name != reference.name or not has_same_labels:
         return "the reference has changed"
-    if _identify_steps(previous.reference) != _identify_steps(reference):
+    stored_steps, steps = previous.reference.steps, reference.steps
+    if [step.fingerprint for step in stored_steps] != [step.fingerprint for step in steps]:
         return "the steps behind the labels have changed"
     return ""
-
-
-def _identify_steps(reference: Reference) -> list[str]:
-    return [step.fingerprint for step in reference.steps]
 
 
 def _has_recipe_changed(previous: Result, reference: Reference) -> bool:

@@ -28,20 +28,14 @@ class SncSettings(NamedTuple):
     random_state: int
 
 
-class EmbeddingScores(NamedTuple):
-    entry: dict[str, Any]
-    """The scores as they are stored."""
-    local_scores: dict[str, np.ndarray]
-    """Each cell's score by measure, if ``local`` is set."""
-
-
 def score_embedding(
     coordinates: np.ndarray,
     metric: str,
     embedding: np.ndarray,
     settings: SncSettings,
     n_jobs: int | None,
-) -> EmbeddingScores:
+) -> tuple[dict[str, Any], dict[str, np.ndarray]]:
+    """Return the scores as they are stored, and with ``local`` each cell's score by measure."""
     original = prepare_coordinates(coordinates, metric, n_jobs)
 
     def score_baseline(baseline: PreparedCoordinates) -> dict[str, float]:
@@ -56,11 +50,11 @@ def score_embedding(
     scores = compute_snc(original, other, n_jobs=n_jobs, **settings._asdict())
     entry: dict[str, Any] = _select_measures(scores) | {"baselines": baselines}
     if not settings.local:
-        return EmbeddingScores(entry, {})
+        return entry, {}
     local = {measure: getattr(scores, f"local_{measure}") for measure in SNC_MEASURES}
     entry["coverage"] = {measure: values.coverage for measure, values in local.items()}
     entry["split_half"] = {measure: values.split_half for measure, values in local.items()}
-    return EmbeddingScores(entry, {measure: values.scores for measure, values in local.items()})
+    return entry, {measure: values.scores for measure, values in local.items()}
 
 
 def _select_measures(scores: SNC) -> dict[str, float]:
@@ -96,5 +90,5 @@ def score_representations(
         snc = compute_snc(
             original, prepare_run(run), random_state=random_state, n_jobs=dataset.n_jobs
         )
-        scores[run] = {"steadiness": snc.steadiness, "cohesiveness": snc.cohesiveness}
+        scores[run] = _select_measures(snc)
     return scores

@@ -10,6 +10,7 @@ from .._core.messages import format_count, join_words
 from .._core.states import Reproduction
 from .._reference.messages import describe_origin
 from .._results.recovery import BORDERLINE_RUNS
+from .._results.result import Result
 from .._results.tables import find_worst_run
 from .._text.names import (
     NameFormatter,
@@ -17,7 +18,7 @@ from .._text.names import (
     format_change,
     format_list,
     format_outcome,
-    format_perturbation,
+    format_perturbations,
     format_recovery,
     format_run,
     format_score,
@@ -29,6 +30,9 @@ from .._text.recipe import describe_rerun_steps
 from .result import ResultSummary
 
 MAX_FINDINGS, MAX_WORDS = 8, 250
+type ClusterRow = Mapping[str, Any]
+"""A row of ``ResultSummary.cluster_table``."""
+
 LIMITATION = "Reproducible does not mean biologically distinct."
 
 _MAX_NAMED_CLUSTERS, _MAX_DESCRIBED_CLUSTERS, _MAX_LIST_LENGTH = 10, 2, 3
@@ -62,7 +66,9 @@ def build_findings(summary: ResultSummary, format_name: NameFormatter) -> Findin
         verdict = format_verdict(summary, format_name, max_named)
         if _count_words(verdict) <= _MAX_VERDICT_WORDS:
             break
-    warnings = [_truncate_words(warning, _MAX_WARNING_WORDS) for warning in list_warnings(summary)]
+    warnings = [
+        _truncate_words(warning, _MAX_WARNING_WORDS) for warning in list_warnings(summary.result)
+    ]
     word_count = _count_words(*warnings, verdict, LIMITATION)
     definitions = _truncate_words(_format_definitions(summary), MAX_WORDS - word_count)
     findings = Findings(warnings, verdict, definitions, [], [])
@@ -77,15 +83,20 @@ def build_findings(summary: ResultSummary, format_name: NameFormatter) -> Findin
     return findings
 
 
-def list_warnings(summary: ResultSummary) -> list[str]:
-    reference = summary.result.reference
-    warnings = [*summary.result.stale_warnings, *describe_origin(reference)]
-    if reference.reproduced == Reproduction.NO and not reference.is_standard:
+def list_warnings(result: Result) -> list[str]:
+    reference = result.reference
+    warnings = [*result.stale_warnings, *describe_origin(reference)]
+    subject, effect = "", "the counts include that difference"
+    if names := result.unreproduced_perturbations:
+        subject = f"The pipeline for {format_perturbations(result, names)}"
+        effect = effect if names[0] in result.counted_perturbations else "it is not counted"
+    elif reference.reproduced == Reproduction.NO and not reference.is_standard:
+        subject = "The pipeline"
+    if subject:
         warnings.append(
-            "The pipeline does not reproduce the labels even with nothing changed, so the counts "
-            "include that difference."
+            f"{subject} does not reproduce the labels even with nothing changed, so {effect}."
         )
-    return [*warnings, *_format_uncounted_reruns(summary)]
+    return warnings
 
 
 def format_verdict(summary: ResultSummary, format_name: NameFormatter, max_named: int) -> str:
@@ -134,9 +145,9 @@ def format_details(summary: ResultSummary, format_name: NameFormatter) -> list[s
         *_format_weak_perturbations(summary, format_name),
         *_format_borderline(summary, format_name),
         *_format_worst_clusters(summary, format_name),
-        *_format_skipped(summary),
-        *_format_worst_run(summary),
-        *_format_external_partitions(summary),
+        *_format_skipped(summary.result),
+        *_format_worst_run(summary.result),
+        *_format_external_partitions(summary.result),
     ]
 
 
@@ -144,8 +155,7 @@ def list_analysis_findings(summary: ResultSummary, format_name: NameFormatter) -
     return [item for analysis in summary.analyses for item in analysis.list_findings(format_name)]
 
 
-def count_recovered_controls(row: pd.Series | dict) -> int:
-    """Return the number of control runs that recover the cluster of a recovery table's row."""
+def _count_recovered_controls(row: ClusterRow) -> int:
     return round(row["control_recovery_rate"] * row["n_controls"])
 
 
@@ -159,102 +169,75 @@ def _truncate_words(text: str, max_words: int) -> str:
     return text if len(words) <= max_words else f"{' '.join(words[:max_words])}…"
 
 
-def _format_uncounted_reruns(summary: ResultSummary) -> list[str]:
-    result = summary.result
-    names = [
-        name for name in result.perturbations if result.get_reproduction(name) == Reproduction.NO
-    ]
-    if not names or result.reference.reproduced == Reproduction.NO:
-        return []
-    is_counted = names[0] in result.counted_perturbations
-    effect = "the counts include that difference" if is_counted else "it is not counted"
-    return [
-        f"The pipeline for {join_words(format_perturbation(result, name) for name in names)} does "
-        f"not reproduce the labels even with nothing changed, so {effect}."
-    ]
-
-
-def _format_group_dependences(summary: ResultSummary, format_name: NameFormatter) -> list[str]:
+def _format_group_dependences(summary: ResultSummary, format_name: NameFormatter) -> Iterator[str]:
     clauses = [
         f"{summary.noun} {format_name(cluster)} without {truncate_text(f'{groupby} {group}')} "
         f"({format_share(share)} of its cells)"
         for cluster, groupby, group, share in summary.recovery.group_dependences
     ]
-    if not clauses:
-        return []
-    return [f"Lost when one group is left out: {format_list(clauses, max_count=_MAX_LIST_LENGTH)}."]
+    if clauses:
+        listed = format_list(clauses, max_count=_MAX_LIST_LENGTH)
+        yield f"Lost when one group is left out: {listed}."
 
 
-def _format_weak_perturbations(summary: ResultSummary, format_name: NameFormatter) -> list[str]:
+def _format_weak_perturbations(summary: ResultSummary, format_name: NameFormatter) -> Iterator[str]:
     """Name reproducible clusters that fail most runs of one perturbation, which pooling hides."""
     table = summary.cluster_table.dropna(subset="worst_perturbation")
     weak = table[table["reproducible"] & (2 * table["worst_n_recovered"] < table["worst_n_runs"])]
-    names_by_count: dict[str, list[str]] = {}
-    for row in weak.itertuples():
-        change = format_change(summary.result, row.worst_perturbation)
-        count = format_recovery(row.worst_n_recovered, row.worst_n_runs, change)
-        names_by_count.setdefault(count, []).append(format_name(row.Index))
+    counts = [_format_worst_recovery(summary.result, row) for _, row in weak.iterrows()]
+    shown = list(weak.groupby(counts, sort=False).groups.items())[:_MAX_DESCRIBED_CLUSTERS]
     clauses = [
-        f"{format_list(names, summary.noun, max_count=_MAX_LIST_LENGTH)} "
+        f"{format_list(map(format_name, names), summary.noun, max_count=_MAX_LIST_LENGTH)} "
         f"{'is' if len(names) == 1 else 'are'} {count}"
-        for count, names in names_by_count.items()
+        for count, names in shown
     ]
-    if not clauses:
-        return []
-    shown = clauses[:_MAX_DESCRIBED_CLUSTERS]
-    if other_count := sum(map(len, list(names_by_count.values())[len(shown) :])):
-        shown.append(f"{other_count} more mostly fail{'s' * (other_count == 1)} under one change")
-    return [f"Though reproducible overall, {'; '.join(shown)}."]
+    if other_count := len(weak) - sum(len(names) for _, names in shown):
+        clauses.append(f"{other_count} more mostly fail{'s' * (other_count == 1)} under one change")
+    if clauses:
+        yield f"Though reproducible overall, {'; '.join(clauses)}."
 
 
-def _format_borderline(summary: ResultSummary, format_name: NameFormatter) -> list[str]:
+def _format_worst_recovery(result: Result, row: ClusterRow) -> str:
+    change = format_change(result, row["worst_perturbation"])
+    return f"{format_recovery(row['worst_n_recovered'], row['worst_n_runs'])} with {change}"
+
+
+def _format_borderline(summary: ResultSummary, format_name: NameFormatter) -> Iterator[str]:
     table = summary.cluster_table
-    if not (names := list(map(format_name, table.index[table["borderline"]]))):
-        return []
-    listed = format_list(names, summary.noun, max_count=2 * _MAX_LIST_LENGTH)
-    return [f"Borderline, within {BORDERLINE_RUNS} runs of the threshold: {listed}."]
+    if names := list(map(format_name, table.index[table["borderline"]])):
+        listed = format_list(names, summary.noun, max_count=2 * _MAX_LIST_LENGTH)
+        yield f"Borderline, within {BORDERLINE_RUNS} runs of the threshold: {listed}."
 
 
-def _format_worst_clusters(summary: ResultSummary, format_name: NameFormatter) -> list[str]:
-    table, sentences = summary.cluster_table, []
+def _format_worst_clusters(summary: ResultSummary, format_name: NameFormatter) -> Iterator[str]:
+    table = summary.cluster_table
     failing = table[~table["reproducible"] & table["failure_mode"].notna()]
     for name, row in failing[:_MAX_DESCRIBED_CLUSTERS].iterrows():
-        outcome = format_outcome(
-            row["failure_mode"], row["partner"] and format_name(row["partner"])
-        )
-        failed_runs = format_count(row["n_runs"] - row["n_recovered"], "failed run")
-        sentence = (
-            f"{summary.noun.capitalize()} {format_name(name)} {outcome} in {row['n_like_this']} of "
-            f"its {failed_runs}"
-        )
+        failure = format_failure(row, format_name, "of its")
+        sentence = f"{summary.noun.capitalize()} {format_name(name)} {failure}"
         if row["n_controls"]:
-            control = format_recovery(count_recovered_controls(row), row["n_controls"])
+            control = format_recovery(_count_recovered_controls(row), row["n_controls"])
             sentence += f", and is {control} that change only the seed"
-        sentences.append(f"{sentence}.")
-    return sentences
+        yield f"{sentence}."
 
 
-def _format_skipped(summary: ResultSummary) -> list[str]:
+def _format_skipped(result: Result) -> Iterator[str]:
     """State each sentence of the reasons once, after all the perturbations that share it."""
     names_by_sentence: dict[str, list[str]] = {}
-    for name, reason in summary.result.skipped.items():
+    for name, reason in result.skipped.items():
         for sentence in re.split(r"(?<=\.) (?=[A-Z])", reason):
-            names = names_by_sentence.setdefault(sentence, [])
-            names.append(format_perturbation(summary.result, name))
+            names_by_sentence.setdefault(sentence, []).append(name)
     sentences_by_names: dict[str, list[str]] = {}
     for sentence, names in names_by_sentence.items():
-        sentences_by_names.setdefault(join_words(names), []).append(sentence)
-    return [
-        f"Skipped in {names}: {' '.join(sentences)}"
-        for names, sentences in sentences_by_names.items()
-    ]
+        sentences_by_names.setdefault(format_perturbations(result, names), []).append(sentence)
+    for listed, sentences in sentences_by_names.items():
+        yield f"Skipped in {listed}: {' '.join(sentences)}"
 
 
-def _format_worst_run(summary: ResultSummary) -> list[str]:
-    result = summary.result
+def _format_worst_run(result: Result) -> Iterator[str]:
     runs = result.runs.loc[result.counted_runs]
     if not (runs["ari"] < 1).any():
-        return []
+        return
     run = find_worst_run(runs)
     sentence = (
         f"The worst run, with {truncate_text(format_run(result, run))}, has an adjusted Rand index "
@@ -262,29 +245,23 @@ def _format_worst_run(summary: ResultSummary) -> list[str]:
     )
     if controls := result.list_control_runs():
         sentence += f"; other seeds alone give {format_score_range(result.runs['ari'][controls])}"
-    return [f"{sentence}."]
+    yield f"{sentence}."
 
 
-def _format_external_partitions(summary: ResultSummary) -> list[str]:
-    result = summary.result
-    runs = result.list_runs(*set(result.external_perturbations) - set(result.counted_perturbations))
-    if not runs:
-        return []
-    return [
-        f"Not counted: {format_count(len(runs), 'partition')} made elsewhere, with an adjusted "
-        f"Rand index of {format_score_range(result.runs['ari'][runs])}."
-    ]
+def _format_external_partitions(result: Result) -> Iterator[str]:
+    names = set(result.external_perturbations) - set(result.counted_perturbations)
+    if runs := result.list_runs(*names):
+        yield (
+            f"Not counted: {format_count(len(runs), 'partition')} made elsewhere, with an adjusted "
+            f"Rand index of {format_score_range(result.runs['ari'][runs])}."
+        )
 
 
-type ClusterRow = Mapping[str, Any]
-"""A row of ``ResultSummary.cluster_table``."""
-
-
-def format_failure(row: ClusterRow, format_name: NameFormatter) -> str:
+def format_failure(row: ClusterRow, format_name: NameFormatter, preposition: str = "of") -> str:
     """Return "merges with 8 in 7 of 9 failed runs" for a row that has a ``failure_mode``."""
     outcome = format_outcome(row["failure_mode"], row["partner"] and format_name(row["partner"]))
     failed_runs = format_count(row["n_runs"] - row["n_recovered"], "failed run")
-    return f"{outcome} in {row['n_like_this']} of {failed_runs}"
+    return f"{outcome} in {row['n_like_this']} {preposition} {failed_runs}"
 
 
 def describe_recovery(
@@ -297,13 +274,12 @@ def describe_recovery(
     control = ""
     if row["n_controls"]:
         control_runs = format_count(row["n_controls"], "run")
-        control = f", and in {count_recovered_controls(row)} of {control_runs} of the seed control"
+        control = f", and in {_count_recovered_controls(row)} of {control_runs} of the seed control"
     yield f"It is {format_recovery(row['n_recovered'], row['n_runs'])}{control}."
     if row["borderline"]:
         yield "That is close to the threshold."
     if pd.notna(row["failure_mode"]):
-        change = format_change(summary.result, row["worst_perturbation"])
-        worst = format_recovery(row["worst_n_recovered"], row["worst_n_runs"], change)
+        worst = _format_worst_recovery(summary.result, row)
         yield f"It {format_failure(row, format_name)}. At worst, it is {worst}."
     if row["jaccard_min"] < 1:
         run = truncate_text(format_run(summary.result, row["worst_run"]), 60)

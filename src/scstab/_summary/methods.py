@@ -1,12 +1,13 @@
 """The methods and results paragraphs for a paper."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 
-from .._core.messages import format_count, join_words
-from .._core.states import Coordinates, PerturbationKind, Reproduction
-from .._results.result import Result
-from .._text.names import format_list, format_perturbation
-from .._text.recipe import DATA_PERTURBATIONS, describe_recipe, describe_recipe_check
+from .._core.messages import format_count
+from .._core.states import Coordinates
+from .._results.result import SEED_KINDS, Result
+from .._text.names import format_perturbations
+from .._text.recipe import DATA_PERTURBATIONS, describe_recipe
 from .findings import format_details, format_verdict, list_warnings
 from .result import ResultSummary
 
@@ -23,7 +24,6 @@ def format_methods(summary: ResultSummary) -> str:
         f"({format_count(cluster_count, noun)}, {format_count(cell_count, 'cell')}) with "
         f"scstab {result.versions['scstab']} (scanpy {result.versions['scanpy']}).",
         *describe_recipe(result),
-        *describe_recipe_check(result),
         *_describe_runs(result),
         *_describe_scores(summary),
         *(analysis.staleness.flag_text(analysis.format_methods()) for analysis in summary.analyses),
@@ -36,7 +36,7 @@ def format_methods(summary: ResultSummary) -> str:
 def format_results(summary: ResultSummary) -> str:
     """Return every finding, with the clusters' full names."""
     sentences = [
-        *list_warnings(summary),
+        *list_warnings(summary.result),
         format_verdict(summary, str, max_named=len(summary.cluster_table)),
         *format_details(summary, str),
         *(sweep.findings for sweep in summary.sweeps),
@@ -47,83 +47,64 @@ def format_results(summary: ResultSummary) -> str:
     return " ".join(sentences)
 
 
-def _describe_runs(result: Result) -> list[str]:
+def _describe_runs(result: Result) -> Iterator[str]:
     reruns = [name for name in result.perturbations if name not in result.external_perturbations]
-    sentences = []
     if reruns:
         clauses = (_describe_perturbation(result, name) for name in reruns)
-        sentences.append(f"We changed one thing at a time: {'; '.join(clauses)}.")
-        sentences += [*_describe_fixed_steps(result, reruns), _describe_controls(result, reruns)]
+        yield f"We changed one thing at a time: {'; '.join(clauses)}."
+        yield from _describe_fixed_steps(result)
+        controls = {run for name in (None, *reruns) for run in result.list_control_runs(name)}
+        yield f"Only the seeds changed in {format_count(len(controls), 'control run')}."
     if external_runs := result.list_runs(*result.external_perturbations):
-        sentences.append(
+        yield (
             f"We scored {format_count(len(external_runs), 'partition')} made elsewhere, which may "
             "differ from it in several ways at once."
         )
-    if skipped := [format_perturbation(result, name) for name in result.skipped]:
-        sentences.append(
-            f"Runs that the data could not support were skipped ({format_list(skipped)})."
-        )
-    return sentences
+    if result.skipped:
+        skipped = format_perturbations(result, result.skipped)
+        yield f"Runs that the data could not support were skipped ({skipped})."
 
 
 def _describe_perturbation(result: Result, name: str) -> str:
     """Count the runs, unless the phrase lists the value of each."""
     info = result.perturbation_info[name]
-    if info.kind not in (
-        *DATA_PERTURBATIONS,
-        PerturbationKind.SEED,
-        PerturbationKind.INTEGRATION_SEED,
-    ):
+    if info.kind not in (*DATA_PERTURBATIONS, *SEED_KINDS):
         return info.changed
     phrase = f"{info.changed}, in {format_count(len(result.list_runs(name)), 'run')}"
     is_refitted = info.kind in DATA_PERTURBATIONS and info.coordinates == Coordinates.RERUN
     return f"{phrase} that reran the preprocessing" if is_refitted else phrase
 
 
-def _describe_fixed_steps(result: Result, reruns: list[str]) -> list[str]:
+def _describe_fixed_steps(result: Result) -> Iterator[str]:
     """Cover the perturbations of the data that did not rerun the described preprocessing."""
     names_by_phrase: dict[str, list[str]] = {}
-    for name in reruns:
+    for name in result.perturbations:
         info = result.perturbation_info[name]
         if info.kind in DATA_PERTURBATIONS and info.coordinates != Coordinates.RERUN:
-            names_by_phrase.setdefault(info.held_fixed, []).append(
-                format_perturbation(result, name)
-            )
+            names_by_phrase.setdefault(info.held_fixed, []).append(name)
     # A second object's preprocessing is repeated on each run's lineage, whatever embed= is.
     subject = "step 1" if any(step.is_separate for step in result.reference.steps) else "we"
-    sentences = [
-        f"In {join_words(names)}, {subject} kept {phrase}."
-        for phrase, names in names_by_phrase.items()
-    ]
+    for phrase, names in names_by_phrase.items():
+        yield f"In {format_perturbations(result, names)}, {subject} kept {phrase}."
     stages, reason, *_ = result.reference.preprocessing
     if stages and reason:
-        sentences.append(f"The other preprocessing was held fixed, because {reason}.")
-    unreproduced = [name for name in reruns if result.get_reproduction(name) == Reproduction.NO]
-    if unreproduced and result.reference.reproduced != Reproduction.NO:
-        names = [format_perturbation(result, name) for name in unreproduced]
-        sentences.append(
-            f"The procedure for {join_words(names)} did not reproduce the clustering even with "
-            "nothing changed."
+        yield f"The other preprocessing was held fixed, because {reason}."
+    if names := result.unreproduced_perturbations:
+        yield (
+            f"The procedure for {format_perturbations(result, names)} did not reproduce the "
+            "clustering even with nothing changed."
         )
-    return sentences
 
 
-def _describe_controls(result: Result, reruns: list[str]) -> str:
-    runs = {run for name in (None, *reruns) for run in result.list_control_runs(name)}
-    return f"Only the seeds changed in {format_count(len(runs), 'control run')}."
-
-
-def _describe_scores(summary: ResultSummary) -> list[str]:
+def _describe_scores(summary: ResultSummary) -> Iterator[str]:
     result, thresholds = summary.result, summary.thresholds
-    sentences = []
     if result.annotation is not None:
-        sentences.append(
+        yield (
             f"We scored the {format_count(len(result.sizes), 'label')} of '{result.annotation}', "
             "naming each cluster of each run by its cells' majority label."
         )
-    sentences.append(
+    yield (
         "Runs were scored by the adjusted Rand index (Hubert and Arabie 1985). A "
         f"{summary.noun} was reproducible if its best Jaccard index (Hennig 2007) reached "
         f"{thresholds.min_jaccard:g} in {100 * thresholds.min_recovery:.4g}% of its runs."
     )
-    return sentences

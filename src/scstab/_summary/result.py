@@ -73,10 +73,6 @@ def open_result(
     result = read_result(adata, find_result_key(adata, key))
     if result.staleness.changed_slots or not per_cell:
         warn_if_stale(result.staleness, result.key)
-    return with_annotation(adata, result, annotation)
-
-
-def with_annotation(adata: AnnData, result: Result, annotation: str | None) -> Result:
     if annotation is None:
         return result
     return apply_annotation(result, annotation, read_labels(adata, annotation, "annotation"))

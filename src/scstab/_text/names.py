@@ -10,6 +10,7 @@ from .._core.messages import format_count, join_words
 from .._core.names import slugify
 from .._core.states import Outcome, PerturbationKind, is_control
 from .._results.result import Result
+from .._runs.reference import Reference
 
 type NameFormatter = Callable[[str], str]
 """Returns the text for a cluster's name: the name itself, an abbreviation or a link."""
@@ -57,6 +58,10 @@ def format_perturbation(result: Result, name: str) -> str:
     return _PERTURBATION_NAMES.get(name, name)
 
 
+def format_perturbations(result: Result, names: Iterable[str]) -> str:
+    return join_words(format_perturbation(result, name) for name in names)
+
+
 def _format_representation(result: Result, runs: pd.DataFrame) -> str:
     """Return a phrase such as "fewer PCs" if ``runs`` change only the number of dimensions."""
     if not (recipe := result.recipe) or (runs["parameter"] != "n_pcs").any():
@@ -75,10 +80,8 @@ def format_change(result: Result, perturbation: str) -> str:
     return _CHANGES.get(name) or truncate_text(name)
 
 
-def format_recovery(recovered_count: int, run_count: int, change: str = "") -> str:
-    """Return "recovered in 0 of 2 runs", followed by the ``change`` of those runs if given."""
-    text = f"recovered in {recovered_count} of {format_count(run_count, 'run')}"
-    return f"{text} with {change}" if change else text
+def format_recovery(recovered_count: int, run_count: int) -> str:
+    return f"recovered in {recovered_count} of {format_count(run_count, 'run')}"
 
 
 def format_run(result: Result, run: str) -> str:
@@ -203,9 +206,9 @@ def pluralize(noun: str, count: int) -> str:
     return noun if count == 1 else f"{noun}s"
 
 
-def describe_scored_cells(result: Result) -> str:
-    """Return a noun phrase for the cells that have a label in ``result``."""
-    if result.reference.restrict_to is not None:
-        column, categories = result.reference.restrict_to
+def describe_scored_cells(reference: Reference) -> str:
+    """Return a noun phrase for the cells that have a label in ``reference``."""
+    if reference.restrict_to is not None:
+        column, categories = reference.restrict_to
         return f"cells in the parent {format_list(categories, 'cluster')} of '{column}'"
-    return "labelled cells" if (result.labels.codes < 0).any() else "cells"
+    return "labelled cells" if (reference.labels.codes < 0).any() else "cells"

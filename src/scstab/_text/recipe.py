@@ -127,7 +127,11 @@ def describe_recipe(result: Result) -> list[str]:
     if result.reference.is_standard:
         return [*origin, *_describe_standard_pipeline(result.reference)]
     if not (steps := result.reference.steps):
-        return [*_describe_clustering(result.reference, "It"), *origin]
+        return [
+            *_describe_clustering(result.reference, "It"),
+            *origin,
+            *_describe_check(result.reference),
+        ]
     sentences = [
         f"The labels name the clusters of {format_count(len(steps), 'clustering step')}. Every run "
         "applied its perturbation to each step, and gave each final cluster its majority label."
@@ -207,13 +211,6 @@ def _list_unknown_nouns(reference: Reference) -> list[str]:
     return [
         noun for name, noun in _PARAMETER_NOUNS.items() if sources.get(name) in _UNKNOWN_SOURCES
     ]
-
-
-def describe_recipe_check(result: Result) -> list[str]:
-    """Return how the recipe was checked. With steps, ``describe_recipe`` says so for each."""
-    if result.recipe is None or result.reference.steps:
-        return []
-    return _describe_check(result.reference)
 
 
 def _describe_check(reference: Reference) -> list[str]:

@@ -114,4 +114,4 @@ def differential_expression(
     entry |= encode_settings(tester, alpha, str(source), gene_symbols)
     columns = sample, condition, *design.nuisance_names
     name = DifferentialExpression.name
-    return save_analysis(adata, result, name, entry, columns=columns, copy=copy)
+    return save_analysis(adata, result, name, entry, columns=columns, source=source, copy=copy)

@@ -88,4 +88,4 @@ def markers(
     settings = MarkerSettings(*test, *cutoffs, len(gene_names), str(options.source), annotation)
     entry = rerun_markers(result, genes, gene_names, settings, n_jobs)
     entry["params"] = settings._asdict() | {"gene_symbols": gene_symbols}
-    return save_analysis(adata, result, Markers.name, entry, copy=copy)
+    return save_analysis(adata, result, Markers.name, entry, source=options.source, copy=copy)

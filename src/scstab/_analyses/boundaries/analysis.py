@@ -1,13 +1,11 @@
 """The columns, the sentences and the report section on whether a result's clusters are real."""
 
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Self, cast
+from typing import cast
 
 import pandas as pd
 
 from ..._core.messages import format_count, join_words
-from ..._io.schema import BOUNDARY_COLUMNS, BOUNDARY_PARAMS
 from ..._text.names import (
     NameFormatter,
     format_group,
@@ -17,11 +15,8 @@ from ..._text.names import (
     truncate_text,
 )
 from ..._text.tables import Column, Record
-from ..interface import Analysis, AnalysisContext, ReportSection, TableView
+from ..interface import AnalysisContext, ReportSection, TableView
 from .clusters import ClusterEvidence
-from .density import (
-    MAX_DENSITY_RATIO,
-)
 from .evidence import ALPHA, Evidence
 
 _MAX_LIST_LENGTH, _MAX_DESCRIBED_ARTEFACTS = 3, 2
@@ -41,25 +36,10 @@ _SECTION_NOTE = (
 )
 
 
-@dataclass(frozen=True, eq=False)
-class BoundaryAnalysis(ClusterEvidence, Analysis):
-    """It loads for every result. Its parts are computed only when an output needs them."""
-
-    name = "boundaries"
-    stored_keys = (
-        "recipe",
-        *(f"params/{name}" for name in BOUNDARY_PARAMS),
-        *(f"table/{name}" for name in BOUNDARY_COLUMNS),
-    )
-
-    @classmethod
-    def load(cls, context: AnalysisContext) -> Self:
-        """Its option is ``max_density_ratio``."""
-        return cls(context, context.options.get(cls.name, MAX_DENSITY_RATIO))
-
+class BoundaryAnalysis(ClusterEvidence):
     def format_advice(self, name: str, format_name: NameFormatter) -> str:
         """Return one sentence: is the cluster reproducible, is it real, and what to do."""
-        noun, row = self.context.noun, self._recovery_rows[name]
+        noun, row = self.noun, self._recovery_rows[name]
         verdict = f"{'not ' * (not row['reproducible'])}reproducible {self.context.result.scope}"
         recovery = format_recovery(row["n_recovered"], row["n_runs"])
         return (
@@ -83,7 +63,7 @@ class BoundaryAnalysis(ClusterEvidence, Analysis):
         return f"{'; '.join(clauses)}: {action}"
 
     def _describe_side(self, side: Record | None, format_name: NameFormatter) -> str:
-        noun = self.context.noun
+        noun = self.noun
         if side is None:
             unmeasured = "its boundaries could not be measured"
             return unmeasured if self.unavailable else f"no other {noun} is adjacent"
@@ -139,7 +119,7 @@ class BoundaryAnalysis(ClusterEvidence, Analysis):
         return table.astype(dict.fromkeys(texts, "str")).fillna(dict.fromkeys(texts, ""))
 
     def format_findings(self, format_name: NameFormatter) -> list[str]:
-        noun, findings = self.context.noun, [self._format_evidence_counts()]
+        noun, findings = self.noun, [self._format_evidence_counts()]
         names = {
             action: [name for name, advice in self.advice.items() if advice.action == action]
             for action in ("check", "merge", "merge unless")
@@ -179,7 +159,7 @@ class BoundaryAnalysis(ClusterEvidence, Analysis):
 
     def _format_checks(self, names: list[str], format_name: NameFormatter) -> str:
         """State each column once, so that a treatment that divides every type stays one clause."""
-        noun, clauses = self.context.noun, []
+        noun, clauses = self.noun, []
         sentences: list[str] = []
         names_by_column: dict[str, list[str]] = {}
         for name in names:
@@ -201,12 +181,12 @@ class BoundaryAnalysis(ClusterEvidence, Analysis):
         if self.pairs["p"].isna().all():
             return ""
         return (
-            f"Splits between adjacent {self.context.noun}s were tested for replication in disjoint "
+            f"Splits between adjacent {self.noun}s were tested for replication in disjoint "
             f"halves of the genes (false discovery rate {ALPHA:.0%})."
         )
 
     def build_section(self, format_name: NameFormatter) -> ReportSection:
-        noun = self.context.noun
+        noun = self.noun
         pair_columns = [
             Column(noun.capitalize(), "cluster", format_name),
             Column("Adjacent to", "other", format_name),

@@ -2,34 +2,33 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import chain, zip_longest
-from typing import Literal, NamedTuple, cast
+from typing import Literal, NamedTuple, Self, cast
 
 import numpy as np
 import pandas as pd
 
 from ..._core.arguments import validate_list, validate_string
 from ..._core.errors import UnsupportedError
-from ..._core.labels import Labels
 from ..._core.messages import join_words
 from ..._core.states import Reproduction
 from ..._input.geometry import read_geometry
-from ..._text.names import (
-    truncate_text,
-)
+from ..._io.schema import BOUNDARY_COLUMNS, BOUNDARY_PARAMS
+from ..._text.names import truncate_text
 from ..._text.tables import Record
-from ..interface import AnalysisContext
+from ..interface import Analysis, AnalysisContext
 from .artefacts import Artefact, Covariate, read_covariates, screen_clusters
 from .density import (
     MAX_BOUNDARY_CLUSTERS,
+    MAX_DENSITY_RATIO,
     PAIR_COLUMNS,
     build_pair_mask,
     check_cluster_count,
     count_pairs,
 )
 from .evidence import (
+    ALPHA,
     TABLE_COLUMNS,
     Entry,
     Evidence,
@@ -46,6 +45,7 @@ from .merging import (
     Merging,
     RunOverlaps,
     compute_mixing_rates,
+    find_density_groups,
     join_clusters,
 )
 
@@ -63,16 +63,25 @@ class Advice(NamedTuple):
     """The column to check, or the genes that a merge would give up."""
 
 
-@dataclass(frozen=True, eq=False)
-class ClusterEvidence:
-    """Each part is computed on first use. The split tests are read if they were stored."""
+class ClusterEvidence(Analysis):
+    """It loads for every result, and computes each part on first use.
 
-    context: AnalysisContext
-    max_density_ratio: float
+    The split tests are read if they were stored. Its option is ``max_density_ratio``.
+    """
 
-    @property
-    def labels(self) -> Labels:
-        return self.context.result.labels
+    name = "boundaries"
+    stored_keys = (
+        "recipe",
+        *(f"params/{name}" for name in BOUNDARY_PARAMS),
+        *(f"table/{name}" for name in BOUNDARY_COLUMNS),
+    )
+
+    @classmethod
+    def load(cls, context: AnalysisContext) -> Self:
+        return cls(context)
+
+    def __init__(self, context: AnalysisContext) -> None:
+        self.context, self.labels, self.noun = context, context.result.labels, context.noun
 
     @cached_property
     def _entry(self) -> Entry | None:
@@ -81,9 +90,10 @@ class ClusterEvidence:
     @cached_property
     def settings(self) -> SplitSettings:
         """The caller's ``sample`` and ``qc``, or else those of the stored tests."""
-        context, stored = self.context, SplitSettings()
-        if self._entry is not None:
-            stored = SplitSettings.from_entry(self._entry, context.adata)
+        context = self.context
+        stored = (
+            SplitSettings.from_entry(self._entry, context.adata) if self._entry else SplitSettings()
+        )
         qc = validate_list("qc", context.qc, validate_string) or stored.qc
         sample = stored.sample if context.sample is None else context.sample
         return stored._replace(sample=sample, qc=qc)
@@ -141,7 +151,8 @@ class ClusterEvidence:
         is_current = entry is not None and entry["params"]["covariates"] == digest
         stored = entry["table"] if entry and is_current else self.run_tests(self.settings)
         sizes = np.array(list(self.labels.count_cells().values()))
-        return classify_evidence(stored, self.labels.names, sizes, self.max_density_ratio)
+        max_density_ratio = self.context.options.get(self.name, MAX_DENSITY_RATIO)
+        return classify_evidence(stored, self.labels.names, sizes, max_density_ratio)
 
     @property
     def is_untested(self) -> bool:
@@ -191,18 +202,30 @@ class ClusterEvidence:
     def merge_clusters(
         self, by: Literal["evidence", "runs"], min_coclustering: float = MIN_COCLUSTERING
     ) -> Merging:
-        """Return the runs' joins. By ``"evidence"``, only those across unsupported boundaries."""
-        by_runs = join_clusters(self._overlaps, self.context.thresholds, min_coclustering)
-        if by == "runs":
-            return by_runs
-        constraint = self._build_constraint(by_runs, Evidence.UNSUPPORTED)
-        return join_clusters(self._overlaps, self.context.thresholds, min_coclustering, constraint)
+        """Return the runs' joins, or by ``"evidence"`` the joins across unsupported boundaries."""
+        join = partial(join_clusters, self._overlaps, self.context.thresholds, min_coclustering)
+        return (
+            join() if by == "runs" else join(self._build_constraint(join(), Evidence.UNSUPPORTED))
+        )
 
     def _build_constraint(self, by_runs: Merging, *evidence: Evidence) -> JoinConstraint:
-        is_permitted, groups = self.pairs["evidence"].isin(evidence), by_runs.levels[-1].groups
-        forbidden = build_pair_mask(self.labels, self.pairs[~is_permitted])
-        permitted = build_pair_mask(self.labels, self.pairs[is_permitted])
-        return JoinConstraint(permitted, forbidden | (groups[:, None] != groups))
+        """Permit the runs' joins across ``evidence``, and require those within one population.
+
+        One population is a group of ``find_density_groups`` in which no split replicates. There the
+        runs may reproduce a division by depth, and a few small clusters are undetermined by chance.
+        """
+        pairs, codes = self.pairs, self.pairs[["first", "second"]].to_numpy(int).T
+        group, other_group = find_density_groups(self.labels, pairs)[codes]
+        replicates = (pairs["q"] < ALPHA) | (pairs["evidence"] == Evidence.TECHNICAL)
+        is_inside = group == other_group
+        is_one_population = is_inside & ~np.isin(group, group[is_inside & replicates])
+        has_evidence = pairs["evidence"].isin(evidence)
+        is_joined_by_runs = np.equal(*by_runs.levels[-1].groups[codes])
+        return JoinConstraint(
+            permitted=build_pair_mask(self.labels, pairs[has_evidence & is_joined_by_runs]),
+            forbidden=build_pair_mask(self.labels, pairs[~has_evidence & ~is_one_population]),
+            required=build_pair_mask(self.labels, pairs[has_evidence & is_one_population]),
+        )
 
     @cached_property
     def _mergings(self) -> tuple[Merging, Merging] | None:
@@ -210,17 +233,13 @@ class ClusterEvidence:
         if self.context.result.staleness.cells_changed:
             return None
         try:
-            by_runs, groups, mergings = self.merge_clusters("runs"), None, []
+            join = partial(join_clusters, self._overlaps, self.context.thresholds, MIN_COCLUSTERING)
         except UnsupportedError:
             return None
-        for evidence in ([Evidence.UNSUPPORTED], [Evidence.UNSUPPORTED, Evidence.CONTINUOUS]):
-            constraint = self._build_constraint(by_runs, *evidence)
-            thresholds = self.context.thresholds
-            mergings.append(
-                join_clusters(self._overlaps, thresholds, MIN_COCLUSTERING, constraint, groups)
-            )
-            groups = mergings[-1].levels[-1].groups
-        return mergings[0], mergings[1]
+        by_runs = join()
+        advised = join(self._build_constraint(by_runs, Evidence.UNSUPPORTED))
+        constraint = self._build_constraint(by_runs, Evidence.UNSUPPORTED, Evidence.CONTINUOUS)
+        return advised, join(constraint, advised.levels[-1].groups)
 
     @property
     def merging(self) -> Merging | None:

@@ -8,7 +8,6 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
-from scipy.stats import false_discovery_control
 
 from ..._core.arrays import compute_digest, load_dense, load_into_memory
 from ..._core.errors import UnsupportedError
@@ -35,6 +34,7 @@ from ..._io.fingerprints import check_staleness
 from ..._io.layout import list_result_keys
 from ..._io.slots import read_column, read_setting
 from ..._results.result import Result
+from ..runs import adjust_p_values
 from .artefacts import Covariate
 from .density import judge_separation
 from .split_test import (
@@ -122,7 +122,9 @@ def classify_evidence(
 ) -> pd.DataFrame:
     """Return the codes and the ``TABLE_COLUMNS``. ``names`` and ``sizes`` are by code."""
     table = judge_separation(stored.reset_index(drop=True), sizes, max_density_ratio)
-    q_values, unadjusted_q_values = (_control_fdr(table[name]) for name in ("p", "p_unadjusted"))
+    q_values, unadjusted_q_values = map(
+        adjust_p_values, table[["p", "p_unadjusted"]].to_numpy(float).T
+    )
     replicates, verdicts = q_values < ALPHA, table["verdict"].to_numpy()
     smaller = np.minimum(sizes[table["first"]], sizes[table["second"]])
     is_testable = (smaller >= _MIN_CELLS_FOR_POWER) | (
@@ -149,14 +151,6 @@ def classify_evidence(
     }
     table = table.assign(q=q_values, mixed=np.nan, **texts).astype(dict.fromkeys(texts, "str"))
     return table[["first", "second", *TABLE_COLUMNS]]
-
-
-def _control_fdr(p_values: pd.Series) -> np.ndarray:
-    """Return Benjamini and Hochberg's adjusted p-values, with NaN for each pair without a test."""
-    q_values = p_values.to_numpy(float, copy=True)
-    if (is_tested := ~np.isnan(q_values)).any():
-        q_values[is_tested] = false_discovery_control(q_values[is_tested])
-    return q_values
 
 
 _MAX_LOG_VALUE = 50

@@ -76,24 +76,25 @@ def label_groups(labels: Labels, groups: np.ndarray) -> pd.Categorical:
     )
 
 
-def merge_by_density(labels: Labels, pairs: pd.DataFrame) -> pd.Categorical:
-    """Return the connected components of the adjacent clusters that are not separated."""
+def find_density_groups(labels: Labels, pairs: pd.DataFrame) -> np.ndarray:
+    """Return each cluster's connected component, over the adjacent pairs that are not separated."""
     adjacency = build_pair_mask(labels, pairs[pairs["verdict"] == Separation.NOT_SEPARATED])
-    return label_groups(labels, connected_components(adjacency, directed=False)[1])
+    return connected_components(adjacency, directed=False)[1]
+
+
+def merge_by_density(labels: Labels, pairs: pd.DataFrame) -> pd.Categorical:
+    return label_groups(labels, find_density_groups(labels, pairs))
 
 
 class JoinConstraint(NamedTuple):
-    """Two masks of clusters × clusters, by code."""
+    """Masks of clusters × clusters, by code."""
 
     permitted: np.ndarray
     """A join needs one such pair between its two groups."""
     forbidden: np.ndarray
     """It must have no such pair."""
-
-    def find_joinable(self, groups: np.ndarray) -> np.ndarray:
-        members = build_indicator_matrix(groups, len(groups))
-        permitted, forbidden = (members.T @ mask.astype(np.float32) @ members > 0 for mask in self)
-        return permitted & ~forbidden
+    required: np.ndarray
+    """With such a pair, it is made whatever the runs show."""
 
 
 def join_clusters(
@@ -113,17 +114,21 @@ def join_clusters(
     perturbations = result.runs["perturbation"][result.counted_runs]
     levels, joins = [], []
     while True:
-        recovery = summarize_recovery(overlaps.compute_jaccard(groups), perturbations, thresholds)
+        members = build_indicator_matrix(groups, len(groups))
+        recovery = summarize_recovery(overlaps.compute_jaccard(members), perturbations, thresholds)
         levels.append(MergeLevel(groups, recovery["recovery_rate"].to_numpy()[groups]))
         codes_by_name = name_groups(labels, groups)
         needs_join = ~recovery["reproducible"].to_numpy()
-        scores = np.triu(overlaps.compute_coclustering(groups), 1)
-        scores *= needs_join[:, None] | needs_join
+        scores = overlaps.compute_coclustering(members)
+        is_joinable = (
+            (needs_join[:, None] | needs_join) & (scores > 0) & (scores >= min_coclustering)
+        )
         if constraint is not None:
-            scores *= constraint.find_joinable(groups)
-        if not scores.any() or scores.max() < min_coclustering:
+            permitted, forbidden, required = (members.T @ mask @ members > 0 for mask in constraint)
+            is_joinable = (is_joinable & permitted | required) & ~forbidden
+        if not len(candidates := np.argwhere(np.triu(is_joinable, 1))):
             break
-        first, second = np.unravel_index(scores.argmax(), scores.shape)
+        first, second = candidates[scores[*candidates.T].argmax()]
         names = {min(codes): name for name, codes in codes_by_name.items()}
         pair = [group for group in names if group in (first, second)]
         rates = recovery["recovery_rate"][pair]
@@ -135,8 +140,7 @@ def join_clusters(
     table = table.set_axis(pd.Index([*codes_by_name], dtype="str", name="group"))
     table.insert(0, "clusters", clusters)
     table.insert(1, "size", [sum(result.sizes[name] for name in names) for names in clusters])
-    join_table = pd.DataFrame(joins, columns=_JOIN_COLUMNS)
-    return Merging(labels, levels, join_table, table, thresholds)
+    return Merging(labels, levels, pd.DataFrame(joins, columns=_JOIN_COLUMNS), table, thresholds)
 
 
 def compute_mixing_rates(result: Result, pairs: pd.DataFrame) -> np.ndarray:
@@ -153,7 +157,10 @@ def compute_mixing_rates(result: Result, pairs: pd.DataFrame) -> np.ndarray:
 
 
 class RunOverlaps:
-    """The contingency tables of all counted runs, from which any grouping can be scored."""
+    """The contingency tables of all counted runs, from which any grouping can be scored.
+
+    ``members`` is the indicator matrix of the reference's clusters × their groups.
+    """
 
     def __init__(self, result: Result) -> None:
         check_cluster_count(result.labels)
@@ -174,24 +181,23 @@ class RunOverlaps:
         """Runs × the reference's clusters: the cells that were compared."""
         self._coclustered_pairs = (self._counts.T.astype(float) @ self._counts).toarray()
 
-    def compute_coclustering(self, groups: np.ndarray) -> np.ndarray:
+    def compute_coclustering(self, members: sparse.csr_matrix) -> np.ndarray:
         """Return ``P(A, B) / sqrt(P(A, A) P(B, B))``, with P the share of co-clustered pairs."""
-        members = build_indicator_matrix(groups, len(groups)).astype(float)
         sizes = self._sizes @ members
         with np.errstate(invalid="ignore"):
             shares = members.T @ self._coclustered_pairs @ members / (sizes.T @ sizes)
             return np.nan_to_num(shares / np.sqrt(np.outer(shares.diagonal(), shares.diagonal())))
 
-    def compute_jaccard(self, groups: np.ndarray) -> np.ndarray:
+    def compute_jaccard(self, members: sparse.csr_matrix) -> np.ndarray:
         """Return runs × groups, after each run's clusters take the name of their majority group."""
-        counts = (self._counts @ build_indicator_matrix(groups, len(groups)).astype(int)).tocoo()
+        counts = (self._counts @ members.astype(int)).tocoo()
         table = ContingencyTable.from_counts(
             counts.col, counts.row, counts.data, counts.shape[::-1]
         )
-        shape = (len(self._sizes), len(groups))
+        shape = self._sizes.shape
         majority = table.find_majority_rows()[counts.row]
         # One table for all runs, in which each run has its own copy of the groups.
-        offsets = self._run_index[counts.row] * len(groups)
+        offsets = self._run_index[counts.row] * shape[1]
         size = shape[0] * shape[1]
         named = ContingencyTable.from_counts(
             offsets + counts.col, offsets + majority, counts.data, (size, size)

@@ -1,7 +1,6 @@
 """The composition test, with its table, sentences and report section."""
 
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
 from typing import NamedTuple, Self
 
 import numpy as np
@@ -12,20 +11,17 @@ from ..._core.messages import format_count, join_words
 from ..._core.names import get_function_name
 from ..._input.design import Design, read_design
 from ..._results.recovery import compute_median
-from ..._results.result import Result
 from ..._text.names import NameFormatter, describe_scored_cells, format_list, truncate_text
 from ..._text.tables import Column, format_ratio_of_tested_runs, format_value
 from ..boundaries.analysis import load_boundaries
 from ..interface import Analysis, AnalysisContext, ReportSection, TableView
 from ..runs import (
-    RunSets,
-    build_per_run_table,
     build_run_sets,
     compute_rate,
     count_runs,
     find_unrecovered,
 )
-from .shares import DEFAULT_TEST, Outcomes, Test, rerun_composition
+from .shares import DEFAULT_TEST, Test, rerun_composition
 
 
 class CompositionOptions(NamedTuple):
@@ -39,23 +35,10 @@ class CompositionOptions(NamedTuple):
     alpha: float = 0.05
 
 
-@dataclass(frozen=True, eq=False)
 class Composition(Analysis):
-    """Computed on request, from the stored runs. It stores nothing."""
+    """Computed on request, from the stored runs. Its arrays are runs × clusters."""
 
     name = "composition"
-
-    result: Result
-    design: Design
-    test_name: str
-    """``DEFAULT_TEST``, or the name of the user's function."""
-    alpha: float
-    reference: pd.DataFrame
-    """The columns of ``table`` that depend on the reference alone."""
-    run_sets: RunSets
-    outcomes: Outcomes
-    not_recovered: np.ndarray
-    """Runs × clusters, like ``outcomes``."""
 
     @classmethod
     def load(cls, context: AnalysisContext) -> Self | None:
@@ -64,59 +47,43 @@ class Composition(Analysis):
         design_arguments = options.condition, options.groups, options.paired_by, options.covariates
         if all(argument is None for argument in design_arguments):
             return None
-        return cls.compute(context, options)
+        return cls(context, options)
 
     @classmethod
     def compute(cls, context: AnalysisContext, options: CompositionOptions) -> Self:
+        return cls(context, options)
+
+    def __init__(self, context: AnalysisContext, options: CompositionOptions) -> None:
         condition, groups, paired_by, covariates, test, alpha = options
-        sample, result = context.sample, context.result
+        adata, sample, result = context.adata, context.sample, context.result
         if sample is None or condition is None:
             raise ValueError(
                 "Composition needs both sample= and condition=, each a column of .obs."
             )
-        design = read_design(
-            context.adata,
-            sample,
-            condition,
-            groups,
-            paired_by,
-            covariates,
-            all_columns=callable(test),
+        self.design = read_design(
+            adata, sample, condition, groups, paired_by, covariates, all_columns=callable(test)
         )
-        alpha = validate_proportion("alpha", alpha)
-        reference, outcomes = rerun_composition(
-            result, design, test, alpha, lambda: load_boundaries(context).adjacency
+        self.result, self.alpha = result, validate_proportion("alpha", alpha)
+        self.test_name = get_function_name(test) if callable(test) else test
+        self.reference, self.outcomes = rerun_composition(
+            result, self.design, test, self.alpha, lambda: load_boundaries(context).adjacency
         )
-        return cls(
-            result,
-            design,
-            get_function_name(test) if callable(test) else test,
-            alpha,
-            reference,
-            build_run_sets(result),
-            outcomes,
-            find_unrecovered(context.recovery)[:, result.labels.get_ordered_codes()],
-        )
+        self.run_sets = build_run_sets(result)
+        self.not_recovered = find_unrecovered(context.recovery)[
+            :, result.labels.get_ordered_codes()
+        ]
+        self.tested = ~np.isnan(self.outcomes.p)
+        reference_signs = np.sign(self.reference["log2_fold"].to_numpy())
+        self.same_sign = np.sign(self.outcomes.log2_fold) == reference_signs
+        self.significant = self.same_sign & (self.outcomes.q < self.alpha)
 
     def build_table(self, by: str | None = None) -> pd.DataFrame:
         if by != "run":
             return self.run_sets.build_table(self._summarize_runs, by)
         flags = {"significant": self.significant, "not_recovered": self.not_recovered}
-        return build_per_run_table(
-            self.reference.index, self.run_sets, self.outcomes._asdict() | flags
+        return self.run_sets.build_run_table(
+            self.reference.index, **self.outcomes._asdict(), **flags
         )
-
-    @property
-    def tested(self) -> np.ndarray:
-        return ~np.isnan(self.outcomes.p)
-
-    @property
-    def same_sign(self) -> np.ndarray:
-        return np.sign(self.outcomes.log2_fold) == np.sign(self.reference["log2_fold"].to_numpy())
-
-    @property
-    def significant(self) -> np.ndarray:
-        return self.same_sign & (self.outcomes.q < self.alpha)
 
     def _summarize_runs(self, run_mask: np.ndarray, control_mask: np.ndarray) -> pd.DataFrame:
         tested, significant = self.tested, self.significant
@@ -162,7 +129,7 @@ class Composition(Analysis):
         return [" ".join(sentences)]
 
     def format_methods(self) -> str:
-        denominator = f"each sample's {describe_scored_cells(self.result)}"
+        denominator = f"each sample's {describe_scored_cells(self.result.reference)}"
         terms = self.design.describe_terms()
         model = ", ".join(["quasi-binomial regression with Williams' (1982) weights", *terms])
         if self.test_name == DEFAULT_TEST:

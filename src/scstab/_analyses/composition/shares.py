@@ -41,14 +41,6 @@ class Outcomes(NamedTuple):
     q: np.ndarray
 
 
-def validate_test(test: Test) -> None:
-    if not callable(test) and test != DEFAULT_TEST:
-        raise ValueError(
-            f"test must be {DEFAULT_TEST!r} or a function (counts, samples) -> p-values, not "
-            f"{test!r}. Omit test= to use {DEFAULT_TEST!r}."
-        )
-
-
 def rerun_composition(
     result: Result,
     design: Design,
@@ -57,7 +49,11 @@ def rerun_composition(
     get_adjacency: Callable[[], np.ndarray],
 ) -> tuple[pd.DataFrame, Outcomes]:
     """Return the reference's table and the runs' outcomes. ``get_adjacency`` is called lazily."""
-    validate_test(test)
+    if not callable(test) and test != DEFAULT_TEST:
+        raise ValueError(
+            f"test must be {DEFAULT_TEST!r} or a function (counts, samples) -> p-values, not "
+            f"{test!r}. Omit test= to use {DEFAULT_TEST!r}."
+        )
     labels, order = result.labels, result.labels.get_ordered_codes()
     tables, cluster_names, matches = [], [], []
     for run in (None, *result.runs.index):

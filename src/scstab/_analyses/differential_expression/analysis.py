@@ -1,9 +1,7 @@
 """The stored differential expression, with its tables, sentences and report section."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, Self
+from typing import Any, Literal
 
 import numpy as np
 import pandas as pd
@@ -11,12 +9,11 @@ import pandas as pd
 from ..._core.messages import format_count
 from ..._core.names import get_function_name
 from ..._input.design import Design
-from ..._input.expression import ExpressionSource, apply_gene_symbols, read_var
 from ..._text.names import NameFormatter, format_list, format_share, pluralize, truncate_text
 from ..._text.tables import Column, format_ratio
-from ..interface import Analysis, AnalysisContext, ReportSection, TableView
-from ..runs import RunSets, adjust_p_values, build_per_run_table
-from ..storage import read_analysis
+from ..interface import AnalysisContext, ReportSection, TableView
+from ..runs import adjust_p_values
+from ..storage import StoredAnalysis
 from .pseudobulk import GENE_ARRAYS, MAX_PRIOR_DFS, RUN_ARRAYS, PseudobulkTest
 
 MIN_PERSISTENCE = 0.8
@@ -46,65 +43,37 @@ def encode_settings(
     return {"params": params, "samples": samples.rename(index=str)}
 
 
-@dataclass(frozen=True, eq=False)
-class DifferentialExpression(Analysis):
-    name = "differential_expression"
+class DifferentialExpression(StoredAnalysis):
+    name, source_param = "differential_expression", "counts"
     stored_keys = (
-        *("genes", "samples/condition", *GENE_ARRAYS, *RUN_ARRAYS),
+        *("genes", "checksums", "samples/condition", *GENE_ARRAYS, *RUN_ARRAYS),
         *(f"params/{key}" for key in (*_PARAMS, "gene_symbols")),
         *(f"clusters/{key}" for key in ("cluster", "code", "n_cells", "n_samples", "reason")),
     )
 
-    design: Design
-    """It has each sample's condition, and no cells."""
-    settings: Mapping[str, Any]
-    clusters: pd.DataFrame
-    genes: np.ndarray
-    arrays: Mapping[str, np.ndarray]
-    """``GENE_ARRAYS`` and ``RUN_ARRAYS``, in the order of ``clusters``."""
-    run_sets: RunSets
-    noun: str
-    labels_name: str
-
-    @classmethod
-    def load(cls, context: AnalysisContext) -> Self | None:
-        """Its option is the ``.var`` column that names the genes."""
-        if (stored := read_analysis(context, cls.name)) is None:
-            return None
-        entry, settings = stored.entry, {key: stored.get_param(key) for key in _PARAMS}
-        settings |= {"covariates": list(entry["params"].get("covariates", ()))}
-        clusters, rows = stored.read_cluster_table("clusters")
-        arrays = {key: np.asarray(entry[key])[rows] for key in GENE_ARRAYS if key in entry}
-        arrays |= {key: np.asarray(entry[key])[:, rows] for key in RUN_ARRAYS}
-        arrays["not_recovered"] = stored.find_unrecovered(
-            arrays["not_recovered"], clusters["cluster"]
+    def __init__(self, context: AnalysisContext) -> None:
+        super().__init__(context)
+        entry = self.entry
+        self.settings = {key: self.get_param(key) for key in (*_PARAMS, "annotation")}
+        self.settings["covariates"] = list(entry["params"].get("covariates", ()))
+        self.alpha: float = self.settings["alpha"]
+        samples = entry["samples"].set_axis([self.settings["condition"]], axis=1)
+        self.design = Design(
+            np.empty(0, int), samples, *(self.settings[key] for key in _PARAMS[:3])
         )
-        var = read_var(context.adata, ExpressionSource(None, settings["counts"] == ".raw"))
-        symbols = context.options.get(cls.name), stored.get_param("gene_symbols")
-        names = pd.Series(list(entry["genes"]), dtype=object)
-        samples = entry["samples"].set_axis([settings["condition"]], axis=1)
-        return cls(
-            Design(np.empty(0, int), samples, *(settings[key] for key in _PARAMS[:3])),
-            settings | {"annotation": stored.annotation},
-            clusters.astype({"reason": "str"}).set_index("cluster"),
-            apply_gene_symbols(names, var, *symbols).to_numpy(object),
-            arrays,
-            stored.run_sets,
-            stored.noun,
-            stored.annotation or context.result.reference_name,
-            staleness=stored.staleness,
-            matches_labels=stored.matches_labels,
-        )
-
-    @property
-    def alpha(self) -> float:
-        return self.settings["alpha"]
+        """It has each sample's condition, and no cells."""
+        clusters, rows = self.read_cluster_table("clusters")
+        self.clusters = clusters.astype({"reason": "str"}).set_index("cluster")
+        self.genes = self.name_genes(entry["genes"]).to_numpy(object)
+        self.arrays = {key: entry[key][rows] for key in GENE_ARRAYS if key in entry}
+        self.arrays |= {key: entry[key][:, rows] for key in RUN_ARRAYS}
+        self.arrays["not_recovered"] = self.read_unrecovered(clusters["cluster"], rows)
 
     def build_table(self, by: Grouping | None = None) -> pd.DataFrame:
         if by != "run":
             return (self.gene_table if by is None else self.cluster_table).copy()
         columns = {key: self.arrays[key] for key in RUN_ARRAYS}
-        table = build_per_run_table(self.clusters.index, self.run_sets, columns)
+        table = self.run_sets.build_run_table(self.clusters.index, **columns)
         return table[(self.clusters["reason"] == "").to_numpy().repeat(len(self.run_sets.runs))]
 
     @cached_property

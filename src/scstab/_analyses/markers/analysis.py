@@ -1,27 +1,20 @@
 """The stored markers, with their table, sentences and report section."""
 
-from dataclasses import dataclass
-from typing import Self
-
 import numpy as np
 import pandas as pd
 
 from ..._core.messages import format_count
-from ..._input.expression import ExpressionSource, apply_gene_symbols, read_var
 from ..._results.recovery import compute_median
 from ..._text.names import NameFormatter, format_list, truncate_text
 from ..._text.tables import Column, format_ratio
-from ..interface import Analysis, AnalysisContext, ReportSection, TableView
+from ..interface import AnalysisContext, ReportSection, TableView
 from ..runs import (
-    RunSets,
-    build_per_run_table,
     compute_rate,
     count_runs,
 )
-from ..storage import read_analysis
+from ..storage import StoredAnalysis
 from .ranking import MarkerSettings
 
-_ARRAYS = ("ranks", "scores", "not_recovered")
 _MAX_NAMED_CLUSTERS = 3
 _TEST_NAMES = {
     "wilcoxon": "Wilcoxon rank-sum test",
@@ -30,75 +23,33 @@ _TEST_NAMES = {
 }
 
 
-@dataclass(frozen=True, eq=False)
-class Markers(Analysis):
-    """The complete input of the marker tables, which stays valid if the result's runs change."""
+class Markers(StoredAnalysis):
+    """Its arrays are runs × markers. A rank is NaN where the cluster could not be tested."""
 
-    name = "markers"
+    name, source_param = "markers", "expression"
     stored_keys = (
-        *_ARRAYS,
+        *("ranks", "scores", "not_recovered", "checksums"),
         *(f"params/{key}" for key in (*MarkerSettings._fields, "gene_symbols")),
         *(f"reference/{key}" for key in ("cluster", "gene", "rank", "score", "code")),
     )
 
-    settings: MarkerSettings
-    reference: pd.DataFrame
-    """Each marker's ``cluster``, ``gene``, ``rank`` and ``score``, in the clusters' order."""
-    run_sets: RunSets
-    ranks: np.ndarray
-    """Runs × markers, like the next two. NaN where the cluster could not be tested."""
-    scores: np.ndarray
-    not_recovered: np.ndarray
-    noun: str
-    """``Result.noun`` of the tested labels."""
-    labels_name: str
-    scored_cells: str
-    """The cells among which each cluster is compared with the rest."""
-
-    @classmethod
-    def load(cls, context: AnalysisContext) -> Self | None:
-        """Its option is the ``.var`` column that names the genes."""
-        if (stored := read_analysis(context, cls.name)) is None:
-            return None
-        settings = MarkerSettings._make(map(stored.get_param, MarkerSettings._fields))
-        table, rows = stored.read_cluster_table("reference")
-        var = read_var(context.adata, ExpressionSource(None, settings.expression == ".raw"))
-        symbols = context.options.get(cls.name), stored.get_param("gene_symbols")
-        table["gene"] = apply_gene_symbols(table["gene"].astype(object), var, *symbols)
-        ranks, scores, not_recovered = (np.asarray(stored.entry[key])[:, rows] for key in _ARRAYS)
-        return cls(
-            settings,
-            table,
-            stored.run_sets,
-            ranks,
-            scores,
-            stored.find_unrecovered(not_recovered, table["cluster"]),
-            stored.noun,
-            stored.annotation or context.result.reference_name,
-            stored.scored_cells,
-            staleness=stored.staleness,
-            matches_labels=stored.matches_labels,
-        )
+    def __init__(self, context: AnalysisContext) -> None:
+        super().__init__(context)
+        self.settings = MarkerSettings._make(map(self.get_param, MarkerSettings._fields))
+        table, rows = self.read_cluster_table("reference")
+        self.reference = table.assign(gene=self.name_genes(table["gene"]))
+        """Each marker's ``cluster``, ``gene``, ``rank`` and ``score``, in the clusters' order."""
+        self.ranks, self.scores = (self.entry[key][:, rows] for key in ("ranks", "scores"))
+        self.not_recovered = self.read_unrecovered(table["cluster"], rows)
+        self.tested = ~np.isnan(self.ranks)
+        self.kept = (self.ranks <= self.settings.within) & (self.scores > 0)
 
     def build_table(self, by: str | None = None) -> pd.DataFrame:
         if by != "run":
             return self.run_sets.build_table(self._summarize_runs, by)
-        index, kept = pd.MultiIndex.from_frame(self.reference[["cluster", "gene"]]), self.kept
-        columns = {
-            "rank": self.ranks,
-            "score": self.scores,
-            "kept": kept,
-            "not_recovered": self.not_recovered,
-        }
-        return build_per_run_table(index, self.run_sets, columns)
-
-    @property
-    def tested(self) -> np.ndarray:
-        return ~np.isnan(self.ranks)
-
-    @property
-    def kept(self) -> np.ndarray:
-        return (self.ranks <= self.settings.within) & (self.scores > 0)
+        index = pd.MultiIndex.from_frame(self.reference[["cluster", "gene"]])
+        columns = {"rank": self.ranks, "score": self.scores, "kept": self.kept}
+        return self.run_sets.build_run_table(index, **columns, not_recovered=self.not_recovered)
 
     def _summarize_runs(self, run_mask: np.ndarray, control_mask: np.ndarray) -> pd.DataFrame:
         tested, kept, ranks = self.tested, self.kept, self.ranks[run_mask].astype(float)
@@ -135,13 +86,13 @@ class Markers(Analysis):
         return [f"{sentence}."]
 
     def format_methods(self) -> str:
-        settings = self.settings
-        rest = "all other" if self.scored_cells == "cells" else "the other"
+        settings, cells = self.settings, self.describe_scored_cells()
+        rest = "all other" if cells == "cells" else "the other"
         correction = " with tie correction" if settings.tie_correct else ""
         subject = f"'{settings.annotation}' {self.noun}" if settings.annotation else self.noun
         return (
             f"The marker test ({_TEST_NAMES[settings.method]}{correction} on "
-            f"{settings.expression}, against {rest} {self.scored_cells}) was repeated in every "
+            f"{settings.expression}, against {rest} {cells}) was repeated in every "
             f"run on each {subject}'s best match; each of its top {settings.n_genes} genes counted "
             f"as kept if it ranked within {settings.within}."
         )

@@ -22,15 +22,6 @@ _COMPARED_GENE_COUNT = 10
 _TOLERANCE = 1e-3
 
 
-class RecordedRanking(NamedTuple):
-    """The user's table. Both arrays are groups × listed genes, best first."""
-
-    labels: Labels
-    """The current values of its ``groupby`` column."""
-    genes: np.ndarray
-    scores: np.ndarray
-
-
 class MarkerRecord(NamedTuple):
     """One result of ``sc.tl.rank_genes_groups`` in ``.uns``."""
 
@@ -38,7 +29,11 @@ class MarkerRecord(NamedTuple):
     method: str
     reference: str
     source: ExpressionSource
-    ranking: RecordedRanking
+    labels: Labels
+    """The current values of its ``groupby`` column."""
+    genes: np.ndarray
+    """Groups × listed genes, best first, like ``scores``."""
+    scores: np.ndarray
 
     @property
     def unsupported_setting(self) -> str | None:
@@ -47,8 +42,8 @@ class MarkerRecord(NamedTuple):
             return f"method={self.method!r}"
         if self.reference != "rest":
             return f"reference={self.reference!r}"
-        scores = self.ranking.scores
-        return "rankby_abs=True" if (scores[..., 1:] > scores[..., :-1]).any() else None
+        is_unsorted = (self.scores[..., 1:] > self.scores[..., :-1]).any()
+        return "rankby_abs=True" if is_unsorted else None
 
 
 class MarkerOptions(NamedTuple):
@@ -56,12 +51,6 @@ class MarkerOptions(NamedTuple):
     source: ExpressionSource
     record: MarkerRecord | None
     """The user's test with this method and source, if there is one."""
-
-
-class MarkerInput(NamedTuple):
-    test: MarkerTest
-    genes: sparse.csc_matrix
-    gene_names: pd.Index
 
 
 def resolve_marker_options(
@@ -87,7 +76,7 @@ def resolve_marker_options(
             method in (None, record.method),
             source in (None, record.source),
             record.key == _DEFAULT_RECORD_KEY,
-            not pd.isna(record.ranking.genes).any(),  # as in a filtered copy
+            not pd.isna(record.genes).any(),  # as in a filtered copy
         )
 
     records = sorted(_read_records(adata, labels, columns), key=get_priority, reverse=True)
@@ -122,26 +111,18 @@ def resolve_marker_options(
     return MarkerOptions(method, source, record)
 
 
-def read_marker_input(adata: AnnData, options: MarkerOptions, n_jobs: int | None) -> MarkerInput:
-    """Read the expression, and apply the unrecorded options of ``options.record``."""
+def read_marker_input(
+    adata: AnnData, options: MarkerOptions, n_jobs: int | None
+) -> tuple[MarkerTest, sparse.csc_matrix, pd.Index]:
+    """Return the test, the expression and the gene names, with the record's unrecorded options."""
     method, source, record = options
     genes, var = read_genes(adata, source), read_var(adata, source)
-    gene_names = make_gene_names(var)
     if method == "wilcoxon":
         sort_genes(genes, n_jobs)
-    if record is None or not record.ranking.scores.size:
-        return MarkerInput(MarkerTest(method), genes, gene_names)
-    if (inferred := _infer_options(record.ranking, method, genes, var)) is None:
-        emit_warning(
-            f"The settings in uns[{record.key!r}] do not reproduce its scores: {source}, the cells "
-            "or the clusters have changed since. These markers may differ from that table. Run "
-            "sc.tl.rank_genes_groups again to compare."
-        )
-        return MarkerInput(MarkerTest(method), genes, gene_names)
-    test, gene_mask = inferred
-    return MarkerInput(
-        test, genes if gene_mask.all() else genes[:, gene_mask], gene_names[gene_mask]
-    )
+    test, gene_mask = MarkerTest(method), np.ones(len(var), bool)
+    if record is not None and record.scores.size:
+        test, gene_mask = _infer_options(record, genes, var)
+    return test, genes if gene_mask.all() else genes[:, gene_mask], make_gene_names(var)[gene_mask]
 
 
 def _read_records(
@@ -164,9 +145,9 @@ def _read_records(
                 ExpressionSource(
                     read_setting(params, "layer") or None, bool(read_setting(params, "use_raw"))
                 ),
-                RecordedRanking(
-                    groups, _read_table(entry, "names", object), _read_table(entry, "scores", float)
-                ),
+                groups,
+                _read_table(entry, "names", object),
+                _read_table(entry, "scores", float),
             )
 
 
@@ -177,10 +158,10 @@ def _read_table(entry: Mapping[str, Any], name: str, dtype: type) -> np.ndarray:
 
 
 def _infer_options(
-    ranking: RecordedRanking, method: str, genes: sparse.csc_matrix, var: pd.DataFrame
-) -> tuple[MarkerTest, np.ndarray] | None:
-    """Return the ``tie_correct`` and the mask that reproduce ``ranking``, or ``None``."""
-    codes, names, _ = ranking.labels
+    record: MarkerRecord, genes: sparse.csc_matrix, var: pd.DataFrame
+) -> tuple[MarkerTest, np.ndarray]:
+    """Return the ``tie_correct`` and the mask that reproduce ``record``, or else the defaults."""
+    method, (codes, names, _) = record.method, record.labels
     # scanpy counts cells without a label among the rest.
     groups = MatchedPartition(
         np.where(codes < 0, len(names), codes), [*names, ""], np.arange(len(names))
@@ -191,11 +172,16 @@ def _infer_options(
         cluster_scores = np.reshape(list(by_cluster.values()), (-1, len(var)))
         rows = [
             _find_cluster(cluster_scores, var.index, listed_genes, listed_scores)
-            for listed_genes, listed_scores in zip(ranking.genes, ranking.scores, strict=True)
+            for listed_genes, listed_scores in zip(record.genes, record.scores, strict=True)
         ]
         if -1 not in rows:
-            return test, _infer_gene_mask(ranking, cluster_scores[rows], var)
-    return None
+            return test, _infer_gene_mask(record, cluster_scores[rows], var)
+    emit_warning(
+        f"The settings in uns[{record.key!r}] do not reproduce its scores: {record.source}, the "
+        "cells or the clusters have changed since. These markers may differ from that table. Run "
+        "sc.tl.rank_genes_groups again to compare."
+    )
+    return MarkerTest(method), np.ones(len(var), bool)
 
 
 def _find_cluster(
@@ -219,20 +205,20 @@ def _find_cluster(
 
 
 def _infer_gene_mask(
-    ranking: RecordedRanking, group_scores: np.ndarray, var: pd.DataFrame
+    record: MarkerRecord, group_scores: np.ndarray, var: pd.DataFrame
 ) -> np.ndarray:
     """Return the genes that the user's ``mask`` admitted, as far as the table shows.
 
     A complete table lists exactly those. A truncated one excludes each gene that it omits despite
     a higher score; a boolean ``.var`` column that agrees with this is taken to be the mask.
     """
-    is_listed = np.array([var.index.isin(genes) for genes in ranking.genes])
-    if not np.all(is_listed.sum(axis=1) >= ranking.genes.shape[1]):
+    is_listed = np.array([var.index.isin(genes) for genes in record.genes])
+    if not np.all(is_listed.sum(axis=1) >= record.genes.shape[1]):
         # Genes were renamed, removed or filtered from the table, so an omission proves nothing.
         return np.ones(len(var), bool)
     if len(is_listed) > 1 and (is_listed == is_listed[0]).all():
         return is_listed[0]
-    lowest = ranking.scores[:, -1:]
+    lowest = record.scores[:, -1:]
     is_higher = (group_scores > lowest) & ~np.isclose(group_scores, lowest, _TOLERANCE, _TOLERANCE)
     is_included = is_listed.any(axis=0)
     is_excluded = is_higher.any(axis=0) & ~is_included
