@@ -153,6 +153,21 @@ def test_truncated_names_remain_unique():
     assert len(set(labels)) == 75
 
 
+@pytest.mark.parametrize("separator", [" ", "_"])
+def test_truncated_partner_has_the_number_of_its_row(separator):
+    """With spaces, the differing word is kept. Without, the names get a numeric suffix."""
+    template = "CD8-positive alpha-beta subtype {} of the effector memory T cells"
+    names = [template.format(number).replace(" ", separator) for number in range(10, 26)]
+    adata = build_compared_adata(np.full(len(names), 40), names, run_count=1)
+    ax, table = pl.clusters(adata, show=False), get.clusters(adata, by="cluster")
+    texts = [label.get_text() for label in ax.get_yticklabels()]
+    numbers = pd.Series(texts, table.index).str.extract(r"(\d+)…?$")[0]
+    notes = [text.get_text().rstrip("…") for text in ax.texts if " with " in text.get_text()]
+    expected = numbers[table["partner"][table["partner"] != ""]]
+    assert len(expected) > 2
+    assert list(pd.Series(notes).str.extract(r"(\d+)…?(?: in 1 run)?$")[0]) == list(expected)
+
+
 @pytest.mark.parametrize("vision", VISION_MATRICES)
 def test_colormap_luminance_increases_under_colour_blindness(vision):
     linear_rgb = _style.SCORE_COLORMAP(np.linspace(0, 1, 11))[:, :3] ** 2.2

@@ -137,9 +137,9 @@ class _RecoveryChart:
         self.starred = causes.reindex(names, columns=columns).to_numpy() == Cause.PERTURBATION.value
         self.size_width = 0.17 + measure_width(f"{max(recovery.sizes.max(), 1000):,}", SMALL)
         for compact in (False, True):  # The heatmap gets the width that the text leaves.
-            texts = truncate_names(names, 1.2 if compact else 1.8)
+            texts = truncate_names(recovery.clusters, 1.2 if compact else 1.8)
             self.labels = [
-                f"{numbers[name]}  {text}" if numbers else text for name, text in texts.items()
+                f"{numbers[name]}  {texts[name]}" if numbers else texts[name] for name in names
             ]
             self.notes, self.strip_width = self._format_notes(compact), 0.65 if compact else 0.95
             text_width = 1.12 * measure_width("\n".join(self.labels)) + self.size_width + 0.3
@@ -179,10 +179,10 @@ class _RecoveryChart:
 
     def _format_notes(self, compact: bool) -> list[tuple[str, str]]:
         """Return the text and the colour of the note beside each row."""
-        partners = truncate_names(self.table["partner"], 0.85 if compact else 1.3)
+        partners = truncate_names(self.recovery.clusters, 0.85 if compact else 1.3)
         notes = dict.fromkeys(self.names, ("", BLACK))
         for name, row in self.table[self.table["failure_mode"].notna()].iterrows():
-            text = format_outcome(row["failure_mode"], partners[row["partner"]])
+            text = format_outcome(row["failure_mode"], partners.get(row["partner"], ""))
             run_count = format_count(row["n_like_this"], "run")
             notes[str(name)] = (text if compact else f"{text} in {run_count}", BLACK)
         for name, groupby, group, _ in reversed(self.recovery.group_dependences):

@@ -14,7 +14,7 @@ from .._core.staleness import Staleness
 from .._core.states import Reproduction
 from .._results.recovery import Recovery
 from .._results.result import Result
-from .._text.names import truncate_text
+from .._text.names import abbreviate_names, truncate_text
 from ._style import NORMAL
 
 SCORE_LABELS = {"rand": "cell stability (Rand)", "ecs": "element-centric similarity"}
@@ -78,13 +78,23 @@ def truncate_to_width(name: str, max_width: float, size: float = NORMAL) -> str:
 
 
 def truncate_names(names: Iterable[str], max_width: float) -> dict[str, str]:
-    """Map each name to its truncated text. Texts that would collide get a numeric suffix."""
+    """Map each name to a unique text of at most ``max_width``.
+
+    Names that would collide keep the part in which they differ, or else get their position in
+    ``names`` as a suffix, which therefore does not depend on ``max_width``.
+    """
     texts = {name: truncate_to_width(name, max_width) for name in names}
-    counts = Counter(texts.values())
-    colliding = [name for name, text in texts.items() if counts[text] > 1]
-    for number, name in enumerate(colliding, start=1):
-        texts[name] = f"{truncate_to_width(name, max_width - 0.25)} #{number}"
+    for name, text in abbreviate_names(_list_colliding(texts)).items():
+        texts[name] = truncate_to_width(text, max_width)
+    positions = {name: number for number, name in enumerate(texts, start=1)}
+    for name in _list_colliding(texts):
+        texts[name] = f"{truncate_to_width(name, max_width - 0.25)} #{positions[name]}"
     return texts
+
+
+def _list_colliding(texts: dict[str, str]) -> list[str]:
+    counts = Counter(texts.values())
+    return [name for name, text in texts.items() if counts[text] > 1]
 
 
 def format_compact(value: float) -> str:
