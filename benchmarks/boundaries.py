@@ -18,6 +18,7 @@ from clustered import (
     add_clusters,
     add_graph,
     list_null_designs,
+    load_cached,
     load_labelled_expression,
     load_null,
     preprocess_counts,
@@ -31,8 +32,6 @@ import scstab
 from scstab._analyses.boundaries.evidence import ALPHA, add_split_tests, read_sampled_expression
 from scstab._core.labels import encode_labels
 from scstab._kernels.principal_components import compute_pca
-from scstab._summary.result import open_result
-from scstab.tl._boundaries import add_boundaries
 
 NULL_SEED, MIN_CELLS = 100, 30
 PLANTED_COUNT, DOUBLET_COUNT, DONOR_COUNT = 150, 30, 8
@@ -193,26 +192,21 @@ def resample_cells(cell_count: int) -> AnnData:
     return add_graph(adata)
 
 
-def measure_speed(sizes: tuple[int, ...] = (20_000, 200_000)) -> None:
-    """Print the time of the split tests within ``stability``, at its cheapest: on fixed PCs."""
+def measure_speed(sizes: tuple[int, ...] = (3_000, 30_000, 200_000)) -> None:
+    """Print the time of ``tl.boundaries``, against ``stability`` at its cheapest: on fixed PCs."""
     run = partial(scstab.tl.stability, embed="fixed", engine="fast", progress=False)
     run(add_leiden(load_labelled_expression("rnamix", scaled=True)))  # loads the compiled code
-    loaders = {
-        **{
-            name: partial(load_labelled_expression, name, scaled=True)
-            for name in ("pbmc3k", "zheng_sorted")
-        },
-        **{f"resampled {size:,}": partial(resample_cells, size) for size in sizes},
-    }
-    for name, load in loaders.items():
-        adata = add_leiden(load())
-        total = time_call(partial(run, adata))
-        result = open_result(adata, None)
-        tests = time_call(partial(add_boundaries, adata, result, 0, None))
+    for size in sizes:
+        adata = load_cached(f"resampled_{size}", lambda size=size: add_leiden(resample_cells(size)))
+        without_expression = AnnData(
+            None, adata.obs, uns=adata.uns, obsm=adata.obsm, obsp=adata.obsp
+        )
+        rest = time_call(partial(run, without_expression))
+        tests = time_call(partial(scstab.tl.boundaries, adata, "leiden"), repeats=3)
         print(
-            f"{name}: {len(scstab.get.boundaries(adata))} pairs in {tests[0]:.2f} s, "
-            "{:.2f} of the rest's wall time and {:.2f} of its CPU time".format(
-                *tests / (total - tests)
+            f"{size:,} cells, {len(scstab.get.boundaries(adata, 'leiden'))} pairs: "
+            "{:.2f} s and {:.2f} CPU-s, which is {:.2f} and {:.2f} of stability without it".format(
+                *tests, *tests / rest
             ),
             flush=True,
         )

@@ -121,7 +121,7 @@ def add_clusters(adata: AnnData, resolution: float, seed: int = 0) -> AnnData:
     return adata
 
 
-def _load_cached(name: str, prepare: Callable[[], AnnData]) -> AnnData:
+def load_cached(name: str, prepare: Callable[[], AnnData]) -> AnnData:
     if "SCSTAB_CACHE" not in os.environ:
         return prepare()
     path = Path(os.environ["SCSTAB_CACHE"]) / f"clustered_{name}.h5ad"
@@ -132,7 +132,7 @@ def _load_cached(name: str, prepare: Callable[[], AnnData]) -> AnnData:
 
 def load_null(design: NullDesign) -> AnnData:
     batch = "batch" if design.batches == "harmony" else None
-    return _load_cached(
+    return load_cached(
         design.name,
         lambda: preprocess_counts(simulate_counts(design), scaled=design.scaled, batch=batch),
     )
@@ -158,4 +158,4 @@ def _prepare_labelled(name: str, scaled: bool) -> AnnData:
 
 def load_labelled_expression(name: str, *, scaled: bool) -> AnnData:
     """Return a dataset of ``LABEL_COLUMNS``, with its known labels in ``obs["known"]``."""
-    return _load_cached(f"{name}_{scaled}", lambda: _prepare_labelled(name, scaled))
+    return load_cached(f"{name}_{scaled}", lambda: _prepare_labelled(name, scaled))

@@ -175,7 +175,7 @@ def composition(
         validate_choice("by", by, GROUPINGS)
     result = open_result(adata, key, annotation=annotation)
     options = CompositionOptions(condition, groups, paired_by, covariates, test, alpha)
-    tested = Composition.compute(AnalysisContext(adata, result, sample=sample), options)
+    tested = Composition(AnalysisContext(adata, result, sample=sample), options)
     attrs = {"groups": tested.design.groups, "test": tested.test_name, "alpha": alpha}
     return attach_metadata(tested.build_table(by), result, attrs)
 

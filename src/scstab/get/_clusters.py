@@ -308,8 +308,8 @@ def merged(
         The scored cells, and a result's key or its reference.
     by
         ``"runs"`` joins two groups if one is not reproducible and the runs cluster them together,
-        which also joins real cell types. ``"evidence"`` makes only those of its joins that cross
-        unsupported boundaries, so it joins nothing without expression.
+        which also joins real cell types. ``"evidence"`` joins only across unsupported boundaries:
+        where ``"runs"`` does, and throughout a group of ``"gaps"`` in which no split replicates.
         ``"gaps"`` joins all adjacent clusters that :func:`boundaries` finds not separated.
     min_jaccard, min_recovery
         As in :func:`clusters`.
@@ -317,7 +317,7 @@ def merged(
         How often a pair of cells from the two groups must share a cluster, relative to the pairs
         within the groups.
     max_density_ratio
-        As in :func:`boundaries`, for ``by="gaps"``.
+        As in :func:`boundaries`. It defines the groups of ``"gaps"``.
 
     Returns
     -------

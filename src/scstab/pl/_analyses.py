@@ -182,7 +182,7 @@ def composition(
     """
     result = open_result(adata, key, annotation=annotation)
     options = CompositionOptions(condition, groups, paired_by, covariates, test, alpha)
-    tested = Composition.compute(AnalysisContext(adata, result, sample=sample), options)
+    tested = Composition(AnalysisContext(adata, result, sample=sample), options)
     return draw_composition(tested, result, ax).show(show)
 
 

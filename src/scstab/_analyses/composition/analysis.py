@@ -49,10 +49,6 @@ class Composition(Analysis):
             return None
         return cls(context, options)
 
-    @classmethod
-    def compute(cls, context: AnalysisContext, options: CompositionOptions) -> Self:
-        return cls(context, options)
-
     def __init__(self, context: AnalysisContext, options: CompositionOptions) -> None:
         condition, groups, paired_by, covariates, test, alpha = options
         adata, sample, result = context.adata, context.sample, context.result
