@@ -198,9 +198,8 @@ def measure_speed(sizes: tuple[int, ...] = (3_000, 30_000, 200_000)) -> None:
     run(add_leiden(load_labelled_expression("rnamix", scaled=True)))  # loads the compiled code
     for size in sizes:
         adata = load_cached(f"resampled_{size}", lambda size=size: add_leiden(resample_cells(size)))
-        without_expression = AnnData(
-            None, adata.obs, uns=adata.uns, obsm=adata.obsm, obsp=adata.obsp
-        )
+        without_expression = adata.copy()
+        without_expression.X = None
         rest = time_call(partial(run, without_expression))
         tests = time_call(partial(scstab.tl.boundaries, adata, "leiden"), repeats=3)
         print(
