@@ -188,6 +188,17 @@ def test_columns_are_found_after_cells_were_removed():
     assert stage.batch == ("donor", "condition")
 
 
+@pytest.mark.parametrize("seed", range(3))
+def test_implementation_is_found_under_weak_batch_effects(seed):
+    generator = np.random.default_rng(seed)
+    obs = pd.DataFrame({"lane": generator.integers(8, size=CELL_COUNT)})
+    coordinates = generator.normal(size=(CELL_COUNT, 40))
+    coordinates[:, :3] += generator.normal(0, 3, (4, 3))[generator.integers(4, size=CELL_COUNT)]
+    coordinates = (coordinates - coordinates.mean(axis=0)).astype(np.float32)
+    corrected = harmonypy.run_harmony(coordinates, obs, "lane", verbose=False, ncores=1).Z_corr
+    assert infer_harmony(coordinates, corrected, obs, ["lane"], n_jobs=1).flavor == "harmonypy2"
+
+
 def test_settings_of_stated_columns_are_fitted():
     stage = infer(run_harmonypy("donor", lamb=10), ["donor"])
     assert stage.ridge_lambda == 10

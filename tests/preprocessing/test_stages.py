@@ -14,6 +14,7 @@ from scanpy_pipeline import (
     infer_stages,
     make_counts,
     make_preprocessed,
+    preprocess,
     run_pipeline,
 )
 from scipy import sparse
@@ -34,6 +35,7 @@ from scstab.stages import (
     Transform,
 )
 from scstab.stages._base import STAGE_TYPES
+from scstab.stages._normalization import invert_values, transform_values
 
 TOP_GENES = {"n_top_genes": 100}
 CORRECTIONS = {
@@ -144,6 +146,27 @@ def test_minimum_number_of_batches_is_inferred():
     assert infer_stages(adata).pipeline["select_genes"] == expected
 
 
+def test_subset_by_batch_count_keeps_the_overall_flags():
+    adata = make_preprocessed(target_sum=None, genes={"batch": A.obs["donor"]})
+    adata.raw = adata.copy()
+    adata = adata[:, adata.var["highly_variable_nbatches"] >= 2].copy()
+    assert not adata.var["highly_variable"].all()
+    sc.pp.pca(adata, COMPONENT_COUNT)
+    pipeline = infer_stages(adata).pipeline
+    assert pipeline["select_genes"] == SelectGenes(batch_key="donor", min_batches=2, overall=True)
+    genes = run_pipeline(adata, pipeline, None).var_names
+    assert list(genes) == list(adata.var_names[adata.var["highly_variable"]])
+
+
+@pytest.mark.parametrize("base", [None, 2.0])
+def test_logarithm_and_its_inverse_are_exact_to_rounding(base):
+    values = np.append(0, np.exp(np.linspace(-20, 9, 100_000))).astype(np.float32)
+    expected = np.log1p(values, dtype=float) / np.log(base or np.e)
+    logarithms = transform_values("log1p", base, values.copy())
+    np.testing.assert_allclose(logarithms, expected, rtol=5e-7)
+    np.testing.assert_allclose(invert_values("log1p", base, logarithms), values, rtol=5e-6)
+
+
 def test_flavor_is_inferred_without_a_record():
     adata = make_preprocessed(genes=TOP_GENES | {"flavor": "seurat_v3"})
     adata.var, adata.uns = adata.var[[]], {}
@@ -177,6 +200,17 @@ def test_stages_are_only_fitted_after_cells_were_removed():
     )
     assert pipeline["normalize"].get_source("target_sum") == "fitted"
     assert check_preprocessing(read_stored_data(adata), pipeline, "X_pca").pipeline == pipeline
+
+
+def test_overwritten_pcs_are_recovered_after_a_rare_cluster_was_removed():
+    adata = make_counts()
+    counts = adata.X.toarray()
+    counts[:6, 10:90] += 20
+    adata.layers["counts"] = sparse.csr_matrix(counts)
+    preprocess(adata, scale={})
+    adata.obsm["X_pca"] = sc.pp.harmony_integrate(adata, A.obs["donor"], out=True, rng=0)
+    pipeline = infer_stages(adata[6:].copy()).pipeline
+    assert pipeline["harmony"].batch == ("donor",)
 
 
 def test_other_correction_written_over_the_pcs_keeps_them_fixed():

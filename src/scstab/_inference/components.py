@@ -76,10 +76,7 @@ class StoredComponents:
     def compute_residuals(self, cells: Cells) -> np.ndarray:
         """Return a vector whose norm is the candidate's relative error, up to an offset."""
         if self.is_overwritten:
-            assert self.record.variances is not None
-            projection = _center(self._project_all(cells)[:, : self.coordinates.shape[1]])
-            covariance = projection.T @ projection / (len(projection) - 1)
-            return _subtract(covariance, np.diag(self.record.variances[: len(covariance)]))
+            return _subtract(*self._compute_covariances(cells))
         projection, indices, signs = self._align(self._project_all(cells))
         residuals = _subtract(_center(projection), self._centered)
         if not self.is_randomized:
@@ -93,6 +90,22 @@ class StoredComponents:
         return _subtract(
             self._derive_loadings(cells), self._get_loadings(cells)[:, indices] * signs
         )
+
+    def compute_remaining_error(self, cells: Cells) -> float:
+        """Return the error of the recorded variances, except the one that has fallen most.
+
+        A small cluster often has a component of its own, which vanishes if it is removed.
+        """
+        actual, expected = self._compute_covariances(cells)
+        kept = np.delete(np.arange(len(actual)), (expected - actual).diagonal().argmax())
+        return float(np.linalg.norm(_subtract(actual[kept][:, kept], expected[kept][:, kept])))
+
+    def _compute_covariances(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
+        """Return the covariance of ``cells`` on the loadings, and the recorded one."""
+        assert self.record.variances is not None
+        projection = _center(self._project_all(cells)[:, : self.coordinates.shape[1]])
+        covariance = projection.T @ projection / (len(projection) - 1)
+        return covariance, np.diag(self.record.variances[: len(covariance)])
 
     def confirm(self, cells: Cells, *, is_approximate: bool = False) -> ConfirmedPCA | None:
         """Return the PCA of ``cells`` if a replay gives the stored components, in their order."""

@@ -37,11 +37,18 @@ class GeneRule(NamedTuple):
 
 
 def infer_gene_rule(
-    evidence: Evidence, cells: Cells, expected: np.ndarray, *, has_removed_cells: bool
+    evidence: Evidence,
+    cells: Cells,
+    expected: np.ndarray,
+    is_constant: np.ndarray,
+    *,
+    has_removed_cells: bool,
 ) -> GeneRule | None:
-    """Return the most plausible selection of ``expected`` from ``cells``, if it follows a rule."""
+    """Return the most plausible selection of ``expected`` from ``cells``, if it follows a rule.
+
+    The loadings do not show whether the genes in ``is_constant`` were selected.
+    """
     best = None
-    is_constant = cells.get_expression().compute_moments()[1] == 0  # their loadings are zero
     for scoring in _iterate_scorings(evidence, cells):
         with suppress(UnsupportedError):
             statistics = scoring.compute_statistics(cells)
@@ -103,7 +110,8 @@ def _iterate_criteria(
     yield from criteria
     for stage in per_batch if scoring.batch_key else ():
         if min_batches := int(np.quantile(stage.count_batches(statistics)[expected], 0.05)):
-            yield replace(stage, min_batches=min_batches)
+            # After a subset by batch count, PCA still applies the flags of highly_variable.
+            yield from (replace(stage, min_batches=min_batches, overall=x) for x in (False, True))
 
 
 def _bound_genes(
@@ -134,7 +142,7 @@ def _select_rule(
 ) -> GeneRule | None:
     """Return an exact number or the default cutoffs, or else the rule with the fewest edits."""
     exact = [x for x in mismatches if not mismatches[x].any() and not _has_custom_cutoffs(x)]
-    if exact:
+    if exact := [x for x in exact if not x.overall] or exact:
         stage = min(exact, key=_count_digits)
         names = ("n_top_genes", "min_batches", *CUTOFF_NAMES) if len(exact) > 1 else ()
         return GeneRule(mark_fitted(stage, names), 0, 0)

@@ -30,17 +30,17 @@ _COLUMN_PENALTY = 0.001
 """Each column adds this to the misfit, so that one without an effect is left out."""
 _MISFIT_TOLERANCE = 0.02
 """Stated columns this near the lowest misfit are not contradicted."""
+_MAX_DECISIVE_MISFIT = 0.6
+"""Above it, batch effects are so weak that the first match may be of another implementation."""
 _MAX_GROUP_SIZE, _MAX_DIRECTION_RATIO = 500, 1.1
 _ROUNDING_ERROR, _SATURATION_ERROR = 1e-5, 1e-3
-_IMPLEMENTATIONS: dict[bool, list[dict[str, Any]]] = {
-    False: [{}, {"flavor": "harmonypy2"}],
-    True: [
-        {"flavor": "harmony1", "max_iter_clustering": 20},  # harmonypy 0.0 and R's harmony 0.1
-        {"ridge_lambda": 1, "max_iter_clustering": 20},  # R's harmony 1.2
-        {"flavor": "harmonypy2", "ridge_lambda": 1},
-    ],
-}
-"""The usual settings, by whether their ridge penalty is constant."""
+_IMPLEMENTATIONS: list[dict[str, Any]] = [
+    {},
+    {"flavor": "harmonypy2"},
+    {"flavor": "harmony1", "max_iter_clustering": 20},  # harmonypy 0.0 and R's harmony 0.1
+    {"ridge_lambda": 1, "max_iter_clustering": 20},  # R's harmony 1.2
+    {"flavor": "harmonypy2", "ridge_lambda": 1},
+]
 _THETAS = (0, 0.5, 1, 2, 4, 6, 10)
 _RIDGE_LAMBDAS = (1, 3, 10, 30)
 _MAX_ROUND_COUNT = 30
@@ -144,7 +144,7 @@ class _StoredCorrection:
         is_centered = np.abs(uncorrected.mean(axis=0, dtype=float)).max() < 1e-4 * uncorrected.std()
         self._margin = _MARGIN if is_centered else _SUBSET_MARGIN
         self._cells = Cells(np.arange(len(obs)), obs, self.uncorrected)
-        self._misfits: dict[frozenset[str], tuple[float, bool]] = {}
+        self._misfits: dict[frozenset[str], float] = {}
         self._trials: dict[Harmony, _Trial] = {}
 
     def find_stage(self) -> _Trial | None:
@@ -230,33 +230,26 @@ class _StoredCorrection:
         return best
 
     def _get_misfit(self, names: Iterable[str]) -> float:
-        return self._fit_last_step(names)[0]
-
-    def _fit_last_step(self, names: Iterable[str]) -> tuple[float, bool]:
-        """Return the misfit of Harmony's last step, and whether a constant ridge fits it better.
-
-        The misfit is the sine of the angle between that step's correction and the stored one.
-        """
+        """Return the sine of the angle between Harmony's last step and the stored correction."""
         if (key := frozenset(names)) not in self._misfits:
-            self._misfits[key] = self._compute_misfit(sorted(key)) if key else (1, False)
+            self._misfits[key] = self._compute_misfit(sorted(key)) if key else 1
         return self._misfits[key]
 
-    def _compute_misfit(self, names: list[str]) -> tuple[float, bool]:
+    def _compute_misfit(self, names: list[str]) -> float:
         codes = np.column_stack([encode_batches(self.obs[name]) for name in names])
         level_counts = codes.max(axis=0) + 1
         width = level_counts.sum() - level_counts.max() + self.corrected.shape[1]
         if self.obs.groupby(names).ngroups * width > _MAX_DESIGN_SIZE:
-            return 1, False
+            return 1
         design = Design(codes)
         coordinates, memberships = self.uncorrected[design.order], self._memberships[design.order]
         stored, misfits = (coordinates - self.corrected[design.order]) / self.norm, []
-        for is_constant in (False, True):
-            shifts = design.regress_batches(coordinates, memberships, is_constant, Harmony.alpha)[0]
+        for ridge in (0, 1):
+            shifts = design.regress_batches(coordinates, memberships, ridge, Harmony.alpha)[0]
             cosine = np.vecdot(shifts, stored).sum(dtype=float)
             cosine /= math.sqrt(np.vecdot(shifts, shifts).sum(dtype=float)) or 1
-            sine = math.sqrt(1 - np.clip(cosine, 0, 1) ** 2)
-            misfits.append((sine + _COLUMN_PENALTY * len(names), is_constant))
-        return min(misfits)
+            misfits.append(math.sqrt(1 - np.clip(cosine, 0, 1) ** 2))
+        return min(misfits) + _COLUMN_PENALTY * len(names)
 
     @cached_property
     def _memberships(self) -> np.ndarray:
@@ -269,23 +262,24 @@ class _StoredCorrection:
         return memberships
 
     def fit_settings(self, batch: Sequence[str]) -> _Trial:
-        """Return the best trial, with the other kind of ridge penalty only if none matches."""
-        is_constant = self._fit_last_step(batch)[1]
-        best = self._search_settings(batch, is_constant)
-        if best.is_match or best.error > _MAX_ERROR:
-            return best
-        return _select_best([best, self._search_settings(batch, not is_constant)])
-
-    def _search_settings(self, batch: Sequence[str], is_constant: bool) -> _Trial:
-        trials = []
-        for settings in _IMPLEMENTATIONS[is_constant]:
+        """Return the best implementation, with other penalties only if none is near."""
+        is_decisive, trials = self._get_misfit(batch) <= _MAX_DECISIVE_MISFIT, []
+        for settings in _IMPLEMENTATIONS:
             trials.append(self._fit_rounds(Harmony(batch, **settings)))
-            if trials[-1].is_final:
+            if is_decisive and trials[-1].is_final:
                 return trials[-1]
         if near := [trial for trial in trials if trial.is_near]:
-            return near[0]
-        best = self._descend(_select_best(trials), "theta", _THETAS, 2)
-        return self._descend(best, "ridge_lambda", _RIDGE_LAMBDAS, 1) if is_constant else best
+            return _select_best(near)
+        fits = []
+        while trials:  # once for each kind of ridge penalty
+            start = _select_best(trials)
+            fits.append(self._descend(start, "theta", _THETAS, 2))
+            if has_ridge := _has_constant_ridge(start):
+                fits[-1] = self._descend(fits[-1], "ridge_lambda", _RIDGE_LAMBDAS, 1)
+            if fits[-1].is_match:
+                break
+            trials = [trial for trial in trials if _has_constant_ridge(trial) != has_ridge]
+        return _select_best(fits)
 
     def _descend(self, start: _Trial, name: str, values: Sequence[float], default: float) -> _Trial:
         """Return the best trial, of those on each side of ``default`` while the score falls."""
@@ -345,3 +339,7 @@ class _StoredCorrection:
 
 def _select_best(trials: Iterable[_Trial]) -> _Trial:
     return min(trials, key=lambda trial: (not trial.is_match, trial.score * trial.penalty))
+
+
+def _has_constant_ridge(trial: _Trial) -> bool:
+    return bool(trial.stage._get_variant().ridge_lambda)

@@ -1,5 +1,6 @@
 """Infer the stages that produced a representation, and check stated ones against it."""
 
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -139,12 +140,14 @@ def _recover_components(stored: StoredData, own: StoredComponents) -> StoredComp
         if candidate.error <= ROUNDING_ERROR or is_near:
             break
     best = min(candidates, key=lambda candidate: candidate.error, default=None)
-    if best is None or best.error > _MAX_APPROXIMATION_ERROR:
+    if best is None or not math.isfinite(best.error):
         return None
     is_estimated = best.error > ROUNDING_ERROR
     cells = best.search.apply(
         best.search.list_equivalents(best.stages)[0] if is_estimated else best.stages
     )
+    if min(best.error, own.compute_remaining_error(cells)) > _MAX_APPROXIMATION_ERROR:
+        return None
     max_error = _MAX_APPROXIMATION_ERROR if is_estimated else ROUNDING_ERROR
     if np.linalg.norm(own.compute_residuals(cells)) <= max_error:
         return None
@@ -290,8 +293,8 @@ def _replace_gene_list(
     fixed, others = stages[index], stages[:index] + stages[index + 1 :]
     assert isinstance(fixed, SelectGenes)
     expected, values = fixed.compute_mask(search.cells), search.cells.get_expression()
-    # Constant genes have loadings of zero.
-    if expected.all() or expected[values.compute_moments()[1] > 0].all():
+    is_constant = values.compute_moments()[1] == 0  # their loadings are zero
+    if (expected | is_constant).all():
         variable = stored.read_gene_lists().get("var.highly_variable")
         is_subset = variable is not None and variable.all()
         return others, "the object stores only the selected genes" if is_subset else ""
@@ -300,7 +303,7 @@ def _replace_gene_list(
         cells = search.apply(others[:other_index])
         if len(cells.var_names) == len(expected):
             rule = infer_gene_rule(
-                search.evidence, cells, expected, has_removed_cells=has_removed_cells
+                search.evidence, cells, expected, is_constant, has_removed_cells=has_removed_cells
             )
             rules |= {other_index: rule} if rule else {}
             if rule and (rule.edit_count == 0 or has_removed_cells):

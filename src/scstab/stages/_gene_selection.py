@@ -2,13 +2,13 @@
 
 import math
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from .._core.arguments import validate_choice, validate_integer, validate_string
+from .._core.arguments import validate_boolean, validate_choice, validate_integer, validate_string
 from .._core.errors import UnsupportedError
 from .._core.messages import format_count, quote_names
 from .._core.recipe import Parameter, Parameters
@@ -51,6 +51,8 @@ class SelectGenes(Stage):
         The ``.obs`` column within whose groups the genes are scored.
     min_batches
         Select the genes that meet the criterion in at least this many batches.
+    overall
+        With ``min_batches``, whether a gene must meet the criterion over all batches too.
     min_mean, max_mean, min_disp, max_disp
         The cutoffs on the mean and the normalised dispersion.
     filter_unexpressed_genes
@@ -73,6 +75,7 @@ class SelectGenes(Stage):
     ] = "seurat"
     batch_key: str | None = None
     min_batches: int | None = None
+    overall: bool = False
     min_mean: float = 0.0125
     max_mean: float = 3.0
     min_disp: float = 0.5
@@ -92,6 +95,8 @@ class SelectGenes(Stage):
                 validate_integer(name, getattr(self, name))
         if self.batch_key is not None or self.min_batches is not None:
             validate_string("batch_key", self.batch_key)
+        for name in ("overall", "filter_unexpressed_genes", "use_counts", "subset"):
+            validate_boolean(name, getattr(self, name))
         for name in CUTOFF_NAMES:
             if not isinstance(getattr(self, name), int | float):
                 raise ValueError(f"{name} must be a number, not {getattr(self, name)!r}.")
@@ -150,7 +155,10 @@ class SelectGenes(Stage):
         """Return the mask of the genes that the rule selects, before the edits."""
         means, scores = statistics
         if self.min_batches is not None:
-            return self.count_batches(statistics) >= min(self.min_batches, len(scores))
+            gene_mask = self.count_batches(statistics) >= min(self.min_batches, len(scores))
+            if self.overall:
+                gene_mask &= replace(self, min_batches=None).apply_rule(statistics)
+            return gene_mask
         if self.n_top_genes is None:
             return self._is_within_cutoffs(means.mean(axis=0), average_batches(scores))
         if self.flavor in DISPERSION_FLAVORS and self.batch_key is None:
@@ -208,9 +216,9 @@ class SelectGenes(Stage):
             cutoffs = "" if count else f" ({self._format_cutoffs()})"
             phrase = f"{count}variable genes by flavor {self.flavor}{cutoffs}"
             phrase += f" within each {self.batch_key}" if self.batch_key else ""
-            phrase += (
-                f", kept if variable in at least {self.min_batches}" if self.min_batches else ""
-            )
+            if self.min_batches:
+                overall = "overall and " if self.overall else ""
+                phrase += f", kept if variable {overall}in at least {self.min_batches}"
         phrase += f", without {_describe_gene_list(self.exclude)}" if self.exclude else ""
         return phrase + (f", plus {_describe_gene_list(self.include)}" if self.include else "")
 
@@ -227,6 +235,8 @@ class SelectGenes(Stage):
             rows["hvg_flavor"] = Parameter(self.flavor, self.get_source("flavor"))
             if self.n_top_genes is None:
                 rows["hvg_cutoffs"] = Parameter(self._format_cutoffs(), self.get_source("min_disp"))
+            if self.overall:
+                rows["select_genes.overall"] = Parameter(True, self.get_source("overall"))
             if self.batch_key is not None:
                 rows["hvg_batch"] = Parameter(self.batch_key, self.get_source("batch_key"))
         return rows

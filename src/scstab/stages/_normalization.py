@@ -20,6 +20,7 @@ EntryFunction = Literal["log1p", "sqrt", "arcsinh"]
 RELATIVE_TOLERANCE = 1e-4
 """The error of a float32 value after a transform and its inverse."""
 _USUAL_TARGET_SUM = 1e4
+_ENTRIES_IN_CACHE = 2**15
 
 
 @register
@@ -253,8 +254,13 @@ class Transform(Stage):
 
 def transform_values(function: str, base: float | None, values: np.ndarray) -> np.ndarray:
     """Apply ``function`` to ``values`` in place."""
-    getattr(np, function)(values, out=values)
-    if function == "log1p" and base is not None:
+    if function != "log1p":
+        return getattr(np, function)(values, out=values)
+    # NumPy's log1p is vectorised only with AVX-512. The quotient undoes the rounding of the sum.
+    for block in _split_blocks(values):
+        shifted = block + 1
+        block[:] = np.log(shifted) - (shifted - 1 - block) / shifted
+    if base is not None:
         values /= math.log(base)
     return values
 
@@ -263,8 +269,15 @@ def invert_values(function: str | None, base: float | None, values: np.ndarray) 
     """Return the inverse of :func:`transform_values`, which is a new array if it differs."""
     if function == "log1p":
         scaled = values * math.log(base or math.e)
-        return np.expm1(scaled, out=scaled)
+        for block in _split_blocks(scaled):  # expm1, vectorised like log1p
+            powers = np.exp(block)
+            block[:] = powers - 1 + (block - np.log(powers)) * powers
+        return scaled
     return values if function is None else {"sqrt": np.square, "arcsinh": np.sinh}[function](values)
+
+
+def _split_blocks(values: np.ndarray) -> list[np.ndarray]:
+    return np.array_split(values, values.size // _ENTRIES_IN_CACHE + 1)
 
 
 def compute_pearson_residuals(
