@@ -1,7 +1,6 @@
 """Fit a recipe from the labels where the record is missing or wrong."""
 
 import warnings
-from dataclasses import replace
 from functools import cache
 
 import anndata
@@ -70,7 +69,7 @@ def test_recipe_is_fitted_from_labels_and_coordinates(engine):
 
 
 def test_n_pcs_is_fitted_on_subset_of_clusters(monkeypatch):
-    monkeypatch.setattr(search, "THRESHOLDS", replace(search.THRESHOLDS, search_cell_count=400))
+    monkeypatch.setattr(search, "_SEARCH_CELL_COUNT", 400)
     assert (
         recover_with_one_warning(anndata.concat([make_overlapping_cells()]), "Fitted")[1]["n_pcs"]
         == 7

@@ -1,4 +1,4 @@
-"""Load, validate and digest arrays of any kind."""
+"""Load, validate, sample and digest arrays of any kind."""
 
 import hashlib
 from collections.abc import Mapping
@@ -37,6 +37,19 @@ def validate_coordinates(values: np.ndarray, source: str) -> np.ndarray:
             "again, or drop those cells."
         )
     return coordinates
+
+
+def sample_evenly(values: np.ndarray, size: int) -> np.ndarray:
+    return values[:: max(1, len(values) // size)]
+
+
+def sample_edges(matrix: sparse.csr_matrix, size: int) -> np.ndarray:
+    """Return indices into ``matrix.data``. A fixed stride could hit one rank of every row."""
+    return np.random.default_rng(0).choice(matrix.nnz, min(size, matrix.nnz), replace=False)
+
+
+def get_row_indices(matrix: sparse.csr_matrix, row: int) -> np.ndarray:
+    return matrix.indices[matrix.indptr[row] : matrix.indptr[row + 1]]
 
 
 def compute_digest(*parts: np.ndarray | str) -> str:

@@ -1,8 +1,11 @@
 """How a partition was made."""
 
+import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
+
+import numpy as np
 
 from .states import Source
 
@@ -11,6 +14,7 @@ GRAPH_PARAMETERS = ("method", "prune", "graph_batch", "n_batches", "trim", "self
 """With ``NEIGHBOR_PARAMETERS``, these determine the graph that is built from coordinates."""
 REPLAY_PARAMETERS = ("flavor", "directed", "seeding", "edges_twice")
 """The parameters that only an exact replay can identify. The kernels ignore them."""
+_ORDERED_NAMES = re.compile("pca|harmony|lsi|svd|diffmap|spectral", re.IGNORECASE)
 
 
 class Parameter(NamedTuple):
@@ -28,6 +32,10 @@ class RepresentationShape(NamedTuple):
     width: int
     ordered: bool
     """Whether they are ordered by importance, as principal components are."""
+
+
+def has_ordered_columns(name: str, coordinates: np.ndarray) -> bool:
+    return bool(_ORDERED_NAMES.search(name) or (np.diff(coordinates.var(axis=0)) <= 0).all())
 
 
 @dataclass(frozen=True)
@@ -133,3 +141,15 @@ def build_recipe(parameters: Parameters) -> Recipe:
     """Return the flat view of ``parameters``, without those that it has no attribute for."""
     names = parameters.keys() & Recipe.__dataclass_fields__.keys()
     return Recipe(**{name: parameters[name].value for name in names})
+
+
+def make_parameters(source: Source, /, **values: Any) -> Parameters:
+    return {name: Parameter(value, source) for name, value in values.items()}
+
+
+def mark_assumed(parameters: Parameters) -> Parameters:
+    """Return ``parameters`` with every source but ``stated`` changed to ``assumed``."""
+    return {
+        name: Parameter(value, source if source == Source.STATED else Source.ASSUMED)
+        for name, (value, source) in parameters.items()
+    }

@@ -21,7 +21,6 @@ from .dataset import make_dataset
 from .representations import (
     MAX_DIRECT_VARIABLES,
     get_representation,
-    has_ordered_columns,
     list_clustering_representations,
     list_representations,
     read_coordinates,
@@ -38,9 +37,6 @@ def read_clustering_inputs(adata: AnnData, n_jobs: int | None = None) -> Cluster
     ]
     if widths.get("X", np.inf) <= MAX_DIRECT_VARIABLES and "X" not in clusterable:
         clusterable.append("X")
-    resolutions = {
-        key: read_setting(adata.uns, key) for key in adata.uns if "resolution" in str(key)
-    }
     return ClusteringInputs(
         n_cells=adata.n_obs,
         columns=list_user_columns(adata),
@@ -51,22 +47,18 @@ def read_clustering_inputs(adata: AnnData, n_jobs: int | None = None) -> Cluster
             if _is_clustering_record(adata, key)
         },
         neighbors_records=_read_neighbors_records(adata),
-        resolutions={
-            key: value for key, value in resolutions.items() if type(value) in (int, float)
-        },
         graphs=list(adata.obsp),
         widths=widths,
         clusterable_representations=clusterable,
-        saved_references=list(saved),
-        references_with_steps=[name for name in saved if "steps" in saved[name]],
+        saved_references={name: "steps" in saved[name] for name in saved},
         stated_references=[name for name in saved if read_setting(saved[name], "explicit")],
+        read_setting=partial(read_setting, adata.uns),
         read_labels=cache(partial(_read_optional_labels, adata)),
         read_texts=lambda name, cells: list(map(str, read_column(adata, name).iloc[cells])),
         read_rows=partial(_read_rows, adata),
         read_coordinates=partial(read_coordinates, adata),
         read_adjacency=partial(read_adjacency, adata),
         load_equivalent_references=partial(load_equivalent_references, adata),
-        has_ordered_columns=has_ordered_columns,
         make_dataset=partial(make_dataset, adata, n_jobs=n_jobs),
         identify_graphs=list_stored_graphs,
         n_jobs=n_jobs,

@@ -11,7 +11,6 @@ from .._core.messages import quote_names
 from .._io.layout import list_managed_slots
 from .._io.slots import find_representation, has_matrix
 
-_ORDERED_NAMES = re.compile("pca|harmony|lsi|svd|diffmap|spectral", re.IGNORECASE)
 MAX_DIRECT_VARIABLES = 50
 """With so few variables, ``sc.pp.neighbors`` searches ``.X``."""
 _EMBEDDING_NAMES = re.compile("umap|tsne|draw_graph|spatial|phate|mde", re.IGNORECASE)
@@ -73,10 +72,6 @@ def list_clustering_representations(adata: AnnData) -> list[str]:
     if not names and has_matrix(adata) and adata.n_vars <= MAX_DIRECT_VARIABLES:
         return ["X"]
     return names
-
-
-def has_ordered_columns(name: str, coordinates: np.ndarray) -> bool:
-    return bool(_ORDERED_NAMES.search(name) or (np.diff(coordinates.var(axis=0)) <= 0).all())
 
 
 def find_embedding_key(adata: AnnData, basis: str) -> str:

@@ -21,14 +21,18 @@ from .._core.recipe import (
     Parameters,
     Recipe,
     Restriction,
+    build_recipe,
+    make_parameters,
+    mark_assumed,
 )
 from .._core.states import Source
-from .._execute.dataset import Dataset
-from .graphs import make_foreign_graph
+from .graphs import FOREIGN_GRAPH_REASON
 from .inputs import ClusteringInputs, StoredGraph
-from .records import UNASSIGNED_LABELS, Record, mark_assumed
+from .records import Record
 from .statistics import LabelledGraph
 
+_UNASSIGNED_LABELS = ("-1", "singleton")
+"""SnapATAC2, PhenoGraph and Seurat pool the cells of all tiny clusters under one such label."""
 _VALIDATORS: dict[str, Callable[[str, Any], Any]] = {
     "resolution": validate_positive,
     "algorithm": partial(validate_choice, choices=("leiden", "louvain")),
@@ -90,82 +94,68 @@ class InferenceContext:
         requires_fit: bool = False,
         allows_steps: bool = False,
     ) -> None:
-        self.allows_steps = allows_steps
-        self.requires_fit = requires_fit or statement is None
+        self.requires_fit, self.allows_steps = requires_fit or statement is None, allows_steps
         self.inputs, self.name, self.labels = inputs, name, labels
         self.is_stated, self.statement = statement is not None, statement or StatedRecipe({})
         self.stated, self.restrict_to = self.statement.parameters, self.statement.restrict_to
         _validate_n_neighbors(inputs, self.stated)
         self.graphs = _list_allowed_graphs(inputs, self.statement)
-        self._datasets: dict[str | None, Dataset] = {}
-        self._labelled_graphs: dict[tuple[str | None, bool, bool], LabelledGraph] = {}
+        self._labelled_graphs: dict[str | None, LabelledGraph] = {}
         # scanpy assigns every cell, so in a column with its record "-1" is a renamed cluster.
         if self.restrict_to is None and name not in inputs.clustering_records:
-            self._exclude_unassigned_cells()
-
-    def _exclude_unassigned_cells(self) -> None:
-        clusters = [label for label in self.labels.order if label not in UNASSIGNED_LABELS]
-        if 0 < len(clusters) < len(self.labels.order) and all(map(str.isdecimal, clusters)):
-            self.restrict_to = (self.name, clusters)
-            self.labels = self.labels.restrict(self.labels.to_categorical().isin(clusters))
+            clusters = [label for label in labels.order if label not in _UNASSIGNED_LABELS]
+            if 0 < len(clusters) < len(labels.order) and all(map(str.isdecimal, clusters)):
+                self.restrict_to = (name, clusters)
+                self.labels = labels.restrict(labels.isin(clusters))
 
     def merge_parameters(self, record: Record) -> Parameters:
         """Return the parameters of ``record``, overridden by the stated ones."""
         algorithm = self.stated.get("algorithm", record.parameters["algorithm"]).value
-        if algorithm == record.parameters["algorithm"].value:
+        if algorithm == record.recipe.algorithm:
             return record.parameters | self.stated
         return record.parameters | record.convention.get_algorithm_defaults(algorithm) | self.stated
 
     def get_labelled_graph(self, recipe: Recipe) -> LabelledGraph:
         """Return the labels on ``recipe``'s stored graph. Candidates share it, and its reruns."""
-        if recipe.obsp not in self._datasets:
+        if recipe.obsp not in self._labelled_graphs:
             # Cells without a label were most likely clustered with the others.
             clustered_mask = (self.labels.codes >= 0) | (self.restrict_to is None)
-            self._datasets[recipe.obsp] = self.inputs.make_dataset(recipe, clustered_mask)
-        return self._labelled_graphs.setdefault(
-            (recipe.obsp, recipe.use_weights, recipe.self_loops),
-            LabelledGraph(self.labels, recipe, self._datasets[recipe.obsp]),
-        )
+            dataset = self.inputs.make_dataset(recipe, clustered_mask)
+            self._labelled_graphs[recipe.obsp] = LabelledGraph(self.labels, dataset)
+        return self._labelled_graphs[recipe.obsp]
 
 
 def _list_allowed_graphs(inputs: ClusteringInputs, statement: StatedRecipe) -> list[StoredGraph]:
     """Return the stored graphs that agree with ``statement``."""
-    stated = {
-        name: parameter
-        for name, parameter in statement.parameters.items()
-        if name in NEIGHBOR_PARAMETERS
-    }
+    parameters, graphs = statement.parameters, inputs.stored_graphs
+    stated = {name: parameters[name] for name in NEIGHBOR_PARAMETERS if name in parameters}
 
     def matches_statement(graph: StoredGraph) -> bool:
-        return not graph.fixed_reason and all(
-            graph.parameters[name].value == stated[name].value for name in stated
+        return all(
+            not graph.fixed_reason and graph.parameters[name].value == value
+            for name, (value, _) in stated.items()
         )
 
     if not statement.names_graph:
-        return [graph for graph in inputs.stored_graphs if not stated or matches_statement(graph)]
+        return list(filter(matches_statement, graphs))
     if statement.neighbors_key is None:
-        argument, key = "obsp", statement.parameters["obsp"].value
-        choices = {obsp: make_foreign_graph(obsp) for obsp in inputs.graphs}
-        choices |= {graph.parameters["obsp"].value: graph for graph in inputs.stored_graphs}
+        argument, key = "obsp", parameters["obsp"].value
+        unidentified = StoredGraph({"obsp": parameters["obsp"]}, fixed_reason=FOREIGN_GRAPH_REASON)
+        choices = dict.fromkeys(inputs.graphs, unidentified)
+        choices |= {graph.parameters["obsp"].value: graph for graph in graphs}
     else:
         argument, key = "neighbors_key", statement.neighbors_key
-        choices = {
-            graph.neighbors_key: graph for graph in inputs.stored_graphs if graph.neighbors_key
-        }
-    if key not in choices:
+        choices = {graph.neighbors_key: graph for graph in graphs if graph.neighbors_key}
+    if (graph := choices.get(key)) is None:
         raise ValueError(
             f"{argument}={key!r} is not a stored graph. Choose from {quote_names(choices)}."
         )
-    graph = choices[key]
-    parameters = graph.parameters | {
-        "obsp": Parameter(graph.parameters["obsp"].value, Source.STATED)
-    }
+    recipe = build_recipe(graph.parameters)
+    parameters = graph.parameters | make_parameters(Source.STATED, obsp=recipe.obsp)
     if graph.fixed_reason and stated:
         parameters |= complete_neighbor_parameters(inputs, stated)
-    elif stated and not matches_statement(graph):
-        actual = ", ".join(
-            f"{name}={graph.parameters[name].value!r}" for name in NEIGHBOR_PARAMETERS
-        )
+    elif not matches_statement(graph):
+        actual = ", ".join(f"{name}={recipe[name]!r}" for name in NEIGHBOR_PARAMETERS)
         raise ValueError(
             f"That graph was built with {actual}. Omit {argument}= to have one built as stated."
         )
@@ -174,41 +164,35 @@ def _list_allowed_graphs(inputs: ClusteringInputs, statement: StatedRecipe) -> l
 
 def get_default_neighbor_parameters(inputs: ClusteringInputs) -> Parameters:
     """Return those of the default graph, or else defaults on the only representation, if any."""
-    if inputs.stored_graphs and not (graph := inputs.stored_graphs[0]).fixed_reason:
-        return {name: parameter for name, parameter in graph.parameters.items() if name != "obsp"}
-    names = [
-        name for name in inputs.clusterable_representations if name != "X"
-    ] or inputs.clusterable_representations
+    if inputs.stored_graphs and not inputs.stored_graphs[0].fixed_reason:
+        return inputs.stored_graphs[0].build_parameters
+    names = inputs.clusterable_representations
+    names = [name for name in names if name != "X"] or names
     if len(names) != 1:
         return {}
-    return _fill_defaults(inputs, {"use_rep": Parameter(names[0], Source.ASSUMED)})
+    return _fill_defaults(inputs, make_parameters(Source.ASSUMED, use_rep=names[0]))
 
 
 def complete_neighbor_parameters(inputs: ClusteringInputs, stated: Parameters) -> Parameters:
     """Return ``stated``, completed from the default graph."""
     _validate_n_neighbors(inputs, stated)
     defaults = mark_assumed(get_default_neighbor_parameters(inputs))
-    parameters = defaults | stated
-    if "use_rep" not in parameters:
+    if not defaults and "use_rep" not in stated:
         raise ValueError(
             "No stored graph identifies the representation that was clustered. Pass use_rep=, "
             f"one of {quote_names(inputs.widths)}."
         )
-    if (
-        defaults
-        and parameters["use_rep"].value != defaults["use_rep"].value
-        and "n_pcs" not in stated
-    ):
-        del parameters["n_pcs"]
-    return _fill_defaults(inputs, parameters)
+    if defaults and (defaults | stated)["use_rep"].value != defaults["use_rep"].value:
+        del defaults["n_pcs"]
+    return _fill_defaults(inputs, defaults | stated)
 
 
 def _fill_defaults(inputs: ClusteringInputs, parameters: Parameters) -> Parameters:
-    n_pcs = parameters["n_pcs"].value if "n_pcs" in parameters else None
-    width = inputs.read_coordinates(parameters["use_rep"].value, n_pcs).shape[1]
+    recipe = build_recipe(parameters)
+    width = inputs.read_coordinates(str(recipe.use_rep), recipe.n_pcs).shape[1]
     values = {"n_pcs": width, "metric": "euclidean", "n_neighbors": min(15, inputs.n_cells)}
-    defaults = {name: Parameter(value, Source.ASSUMED) for name, value in values.items()}
-    return defaults | {name: parameters[name] for name in NEIGHBOR_PARAMETERS if name in parameters}
+    known = {name: parameters[name] for name in NEIGHBOR_PARAMETERS if name in parameters}
+    return make_parameters(Source.ASSUMED, **values) | known
 
 
 def _validate_n_neighbors(inputs: ClusteringInputs, stated: Parameters) -> None:

@@ -5,9 +5,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.spatial.distance import pdist
 
+from .._core.arrays import sample_evenly
 from .._core.labels import Labels
 from .._core.messages import emit_warning, format_count, quote_names
-from .._core.states import Reproduction
+from .._core.recipe import make_parameters
+from .._core.states import Reproduction, Source
 from .._execute.controls import SLOW_ENGINE_SEED_COUNT, ExecutionPath
 from .._execute.dataset import Dataset
 from .._execute.engines import FAST_ENGINE
@@ -19,22 +21,22 @@ from .._runs.runs import Run, list_functions, make_unchanged_run
 from ..metrics._contingency import ContingencyTable
 from ..stages._clustering import build_clustering
 from ..stages._pipeline import Pipeline
-from .messages import format_fit_warning, make_function_error
-from .statistics import Fit, LabelledGraph, RerunStatistics, compute_required_ari, summarize_fit
-from .thresholds import THRESHOLDS
+from .messages import format_agreement, format_fit_warning
+from .statistics import LabelledGraph, RerunStatistics, compute_required_ari
 
 _MIN_JACCARD, _MIN_CONTROL_RATE = 0.75, 0.8
-_SAMPLED_CELL_COUNT = 300
+_SAMPLED_CELL_COUNT, _COORDINATE_TOLERANCE = 300, 1e-3
 _SEED_ERROR_FACTOR = 1.25
 """Coordinates within this multiple of the error between two seeds differ by their seed alone."""
 _MIN_EXCESS_SHARE = 0.02
 """The share of the cells by which the lost clusters must exceed what one seed loses to the rest."""
 
 
-class FunctionCheck(NamedTuple):
-    partitions: list[np.ndarray]
-    fit: Fit | None
-    """``None`` if ``embed`` returns the reference's coordinates, which are already checked."""
+class Fit(NamedTuple):
+    reproduced: Reproduction
+    ari: float
+    n_clusters: int
+    """The last two describe the first rerun."""
 
 
 def check_user_functions(
@@ -45,30 +47,55 @@ def check_user_functions(
     progress: ProgressBar | None = None,
     *,
     warned_of: str | None = None,
-) -> FunctionCheck:
-    """Execute ``runs``, and warn if they do not reproduce ``reference``.
+) -> tuple[list[np.ndarray], Fit | None]:
+    """Return the partitions of ``runs`` and their fit, and warn unless they reproduce the labels.
 
+    There is no fit if ``embed`` returns the reference's coordinates, which are already checked.
     ``warned_of`` is a ``Reproduction`` that was already reported, and needs no second warning.
     """
-    partitions, arguments = list(execute_runs(runs, engine, dataset, progress).values()), []
+    name, labels, arguments = reference.name, reference.labels, []
+    partitions = list(execute_runs(runs, engine, dataset, progress).values())
     if preprocessing := runs[0].preprocessing:
         names = [f"embed={stage.function_name}" for stage in list_functions(preprocessing)]
         arguments += names or ["the rerun pipeline"]
-    fit: Fit | None
     if engine.is_user_function:
         arguments.append(f"engine={engine.name}")
-        fit, expected = assess_reruns(reference.labels, partitions), Reproduction.EXACTLY
-        if fit.reproduced == Reproduction.NO and not reference.is_stated:
-            raise make_function_error(reference, " and ".join(arguments), fit)
+        table, expected = ContingencyTable(labels.codes, partitions[0]), Reproduction.EXACTLY
+        reproduced = assess_reruns(labels, partitions).reproduced
     else:
         coordinates = np.ascontiguousarray(compute_run_coordinates(runs[0], dataset))
-        fit = assess_coordinates(reference.labels, coordinates, dataset)
-        expected = Reproduction.APPROXIMATELY
-    if fit is not None and fit.reproduced not in (expected, warned_of):
-        emit_warning(
-            format_fit_warning(reference.name, reference.labels, " and ".join(arguments), fit)
+        stored = dataset.compute_coordinates(make_unchanged_run(dataset.recipe))
+        if compute_distance_error(coordinates, stored) < _COORDINATE_TOLERANCE:
+            return partitions, None
+        graph = LabelledGraph(labels, dataset.with_coordinates(coordinates))
+        reruns = RerunStatistics(graph, make_parameters(Source.STATED, **graph.dataset.recipe))
+        is_accepted = reruns.passes_agreement_test() and (
+            reruns.is_same_partition or reruns.passes_misfit_test()
         )
-    return FunctionCheck(partitions, fit)
+        table, expected = reruns.tables[0], Reproduction.APPROXIMATELY
+        reproduced = expected if is_accepted else Reproduction.NO
+    rerun, agreement = " and ".join(arguments), format_agreement(labels, table)
+    if engine.is_user_function and reproduced == Reproduction.NO and not reference.is_stated:
+        raise ValueError(
+            f"{rerun} does not reproduce {name!r} without any perturbation ({agreement}), so every "
+            "score would measure the difference between two clusterers. To accept that, call "
+            f"scstab.tl.set_reference(adata, {name!r}, engine=...)."
+        )
+    if reproduced not in (expected, warned_of):
+        emit_warning(format_fit_warning(name, f"{rerun} ({agreement})", reproduced))
+    return partitions, Fit(reproduced, table.ari(), table.n_clusters)
+
+
+def assess_reruns(labels: Labels, reruns: list[np.ndarray]) -> Fit:
+    """Test ``labels`` by ARI alone, against the reruns of a function of unknown objective."""
+    tables = [ContingencyTable(labels.codes, rerun) for rerun in reruns]
+    first, median_ari = tables[0], np.median([table.ari() for table in tables])
+    reproduced = Reproduction.NO
+    if first.is_identical and first.coverage == 1:
+        reproduced = Reproduction.EXACTLY
+    elif first.coverage >= 0.5 and median_ari >= compute_required_ari(reruns):
+        reproduced = Reproduction.APPROXIMATELY
+    return Fit(reproduced, first.ari(), first.n_clusters)
 
 
 def find_refit_failure(reference: Reference, preprocessing: Pipeline, dataset: Dataset) -> str:
@@ -78,7 +105,7 @@ def find_refit_failure(reference: Reference, preprocessing: Pipeline, dataset: D
     those hold more cells than any of its own partitions loses to its other seeds.
     """
     root = reference.root
-    clustering = build_clustering(root.parameters)
+    codes, clustering = root.labels.codes, build_clustering(root.parameters)
     paths = (
         ExecutionPath(FAST_ENGINE, preprocessing | clustering, rebuild=True),
         ExecutionPath(FAST_ENGINE, clustering, rebuild=not root.rebuilds_stored_graph),
@@ -92,17 +119,13 @@ def find_refit_failure(reference: Reference, preprocessing: Pipeline, dataset: D
         return ""
     partitions = execute_runs([*refit_runs, *stored_runs], FAST_ENGINE, dataset)
     refits, controls = ([partitions[run] for run in runs] for runs in (refit_runs, stored_runs))
-    codes = root.labels.codes
-    is_lost = (_compute_recovery(codes, refits) == 0) & (
-        _compute_recovery(codes, controls) >= _MIN_CONTROL_RATE
-    )
-    seed_shares = [
-        (_compute_recovery(own, [other for other in refits if other is not own]) == 0)[
-            own[own >= 0]
-        ].mean()
-        for own in refits
-    ]
-    if is_lost[codes[codes >= 0]].mean() <= max(seed_shares) + _MIN_EXCESS_SHARE:
+    is_lost = _compute_recovery(codes, refits) == 0
+    is_lost &= _compute_recovery(codes, controls) >= _MIN_CONTROL_RATE
+    seed_share = 0.0
+    for own in refits:
+        recovery = _compute_recovery(own, [other for other in refits if other is not own])
+        seed_share = max(seed_share, (recovery == 0)[own[own >= 0]].mean())
+    if is_lost[codes[codes >= 0]].mean() <= seed_share + _MIN_EXCESS_SHARE:
         return ""
     names = [name for name in root.labels.order if is_lost[root.labels.names.index(name)]]
     return (
@@ -117,32 +140,8 @@ def _compute_recovery(codes: np.ndarray, partitions: list[np.ndarray]) -> np.nda
     return (jaccard >= _MIN_JACCARD).mean(axis=0)
 
 
-def assess_reruns(labels: Labels, reruns: list[np.ndarray]) -> Fit:
-    """Test ``labels`` by ARI alone, against the reruns of a function of unknown objective."""
-    tables = [ContingencyTable(labels.codes, rerun) for rerun in reruns]
-    first, median_ari = tables[0], np.median([table.ari() for table in tables])
-    if first.is_identical and first.coverage == 1:
-        return summarize_fit(first, Reproduction.EXACTLY)
-    is_accepted = first.coverage >= 0.5 and median_ari >= compute_required_ari(reruns)
-    return summarize_fit(first, Reproduction.APPROXIMATELY if is_accepted else Reproduction.NO)
-
-
 def compute_distance_error(coordinates: np.ndarray, expected_coordinates: np.ndarray) -> float:
     """Return the relative error of the distances among a sample of the rows of ``coordinates``."""
-    sample = slice(None, None, max(1, len(coordinates) // _SAMPLED_CELL_COUNT))
-    expected = pdist(expected_coordinates[sample])
-    return float(np.abs(pdist(coordinates[sample]) - expected).sum() / (expected.sum() or 1))
-
-
-def assess_coordinates(labels: Labels, coordinates: np.ndarray, dataset: Dataset) -> Fit | None:
-    """Test ``labels`` on ``coordinates``. Return ``None`` if those equal the reference's."""
-    stored = dataset.compute_coordinates(make_unchanged_run(dataset.recipe))
-    if compute_distance_error(coordinates, stored) < THRESHOLDS.coordinate_tolerance:
-        return None
-    dataset = dataset.with_coordinates(coordinates)
-    statistics = RerunStatistics(LabelledGraph(labels, dataset.recipe, dataset), dataset.recipe)
-    is_accepted = statistics.passes_agreement_test() and (
-        statistics.is_same_partition or statistics.passes_misfit_test()
-    )
-    reproduced = Reproduction.APPROXIMATELY if is_accepted else Reproduction.NO
-    return summarize_fit(statistics.tables[0], reproduced)
+    rows = sample_evenly(np.arange(len(coordinates)), _SAMPLED_CELL_COUNT)
+    expected = pdist(expected_coordinates[rows])
+    return float(np.abs(pdist(coordinates[rows]) - expected).sum() / (expected.sum() or 1))

@@ -12,10 +12,10 @@ import numpy as np
 import pandas as pd
 from scipy import sparse
 
+from .._core.arrays import get_row_indices, sample_edges, sample_evenly
 from .._core.states import GraphMethod
 from .._kernels.graph_weights import compute_jaccard
 from .._kernels.neighbors import search_neighbors
-from .graph_sample import get_row_indices, sample_edges, sample_evenly
 from .inputs import ClusteringInputs
 
 _MAX_NEIGHBORS = 500
@@ -26,11 +26,6 @@ _MAX_EXACT_ERROR, _MAX_ERROR = 0.03, 0.15
 
 Seurat's approximate search leaves an error that grows with the number of dimensions.
 """
-
-
-class OverlapGraph(NamedTuple):
-    parameters: dict[str, Any]
-    lost_share: float
 
 
 class _Patch(NamedTuple):
@@ -61,43 +56,44 @@ def infer_neighbor_count(graph: sparse.csr_matrix, *, halved: bool) -> int | Non
 
 def identify_overlap_graph(
     inputs: ClusteringInputs, obsp: str, graph: sparse.csr_matrix
-) -> OverlapGraph | None:
-    """Return the recipe parameters of ``graph``, or ``None`` if no coordinates reproduce it."""
+) -> tuple[dict[str, Any], float]:
+    """Return the parameters that reproduce ``graph``, if any, and its share of lost neighbours."""
     if infer_neighbor_count(graph, halved=True) is None:
-        return None
+        return {}, 0.0
     # PhenoGraph stores only the lower triangle.
     is_triangular = sparse.triu(graph).nnz == 0
     graph = graph + graph.T if is_triangular else (graph + graph.T) / 2
     patches = _sample_patches(graph)
-    for hypothesis, compare in _list_hypotheses(inputs, obsp, graph, is_triangular):
-        search, error = _fit_search(inputs, patches, compare, hypothesis.parameters["n_neighbors"])
+    for parameters, lost_share, compare in _list_hypotheses(inputs, obsp, graph, is_triangular):
+        search = _fit_search(inputs, patches, compare)
+        error = _verify_search(inputs, patches, compare, search | parameters) if search else np.inf
         if error <= _MAX_ERROR:
-            parameters = search | hypothesis.parameters
-            if error > _MAX_EXACT_ERROR:
-                parameters["approximate_graph"] = True
-            return OverlapGraph(parameters, hypothesis.lost_share)
-    return None
+            approximation = {"approximate_graph": True} if error > _MAX_EXACT_ERROR else {}
+            return search | parameters | approximation, lost_share
+    return {}, 0.0
 
 
 def _list_hypotheses(
     inputs: ClusteringInputs, obsp: str, graph: sparse.csr_matrix, is_triangular: bool
-) -> Iterator[tuple[OverlapGraph, _Comparison]]:
+) -> Iterator[tuple[dict[str, Any], float, _Comparison]]:
+    """Yield the parameters of a kind of graph, its share of lost neighbours, and its test."""
     if k := infer_neighbor_count(graph, halved=False):
         prune = _infer_prune(graph, k)
         parameters = {"n_neighbors": k, "method": GraphMethod.SNN.value, "prune": prune}
-        knn = _read_seurat_knn(inputs, obsp)
+        knn_key = f"{obsp.removesuffix('snn')}nn"  # Seurat derives <assay>_snn from <assay>_nn.
+        knn = inputs.read_adjacency(knn_key) if knn_key in inputs.graphs else None
         if knn is not None and knn.nnz < k * inputs.n_cells:
             # After subsetting, the weights count cells that are gone.
             lost_share = 1 - (knn.nnz / inputs.n_cells - 1) / (k - 1)
             # Some exporters write R's column-major matrix as its transpose.
             for rows in (knn, knn.T.tocsr()):
-                yield OverlapGraph(parameters, lost_share), partial(_compare_knn_rows, rows)
+                yield parameters, lost_share, partial(_compare_knn_rows, rows)
         else:
-            yield OverlapGraph(parameters, 0.0), partial(_compare_snn_weights, graph, k, prune)
+            yield parameters, 0.0, partial(_compare_weights, graph, k, prune)
     if k := infer_neighbor_count(graph, halved=True):
         method = GraphMethod.PHENOGRAPH if is_triangular or "pheno" in obsp else GraphMethod.JACCARD
         parameters = {"n_neighbors": k + 1, "method": method.value}
-        yield OverlapGraph(parameters, 0.0), partial(_compare_jaccard_weights, graph, k)
+        yield parameters, 0.0, partial(_compare_weights, graph, k, None)
 
 
 def _infer_prune(graph: sparse.csr_matrix, k: int) -> float:
@@ -107,12 +103,6 @@ def _infer_prune(graph: sparse.csr_matrix, k: int) -> float:
     if min_shared == np.searchsorted(weights, _SEURAT_PRUNE):
         return _SEURAT_PRUNE
     return float(weights[min_shared]) if min_shared > 1 else 0.0
-
-
-def _read_seurat_knn(inputs: ClusteringInputs, obsp: str) -> sparse.csr_matrix | None:
-    """Return ``<assay>_nn``, the kNN matrix from which Seurat derived ``<assay>_snn``."""
-    name = f"{obsp.removesuffix('snn')}nn"
-    return inputs.read_adjacency(name) if name in inputs.graphs else None
 
 
 def _sample_patches(graph: sparse.csr_matrix) -> list[_Patch]:
@@ -127,11 +117,10 @@ def _sample_patches(graph: sparse.csr_matrix) -> list[_Patch]:
 
 
 def _fit_search(
-    inputs: ClusteringInputs, patches: list[_Patch], compare: _Comparison, k: int
-) -> tuple[dict[str, Any], float]:
-    """Return the ``use_rep``, ``n_pcs`` and ``metric`` with the lowest error, and that error."""
-    best: dict[str, Any] = {}
-    best_error = np.inf
+    inputs: ClusteringInputs, patches: list[_Patch], compare: _Comparison
+) -> dict[str, Any]:
+    """Return the ``use_rep``, ``n_pcs`` and ``metric`` with the lowest error, if there are any."""
+    best, best_error = dict[str, Any](), np.inf
     cells = np.unique(np.concatenate([patch.candidates for patch in patches]))
     for use_rep in inputs.clusterable_representations:
         rows = inputs.read_rows(use_rep, cells)
@@ -144,27 +133,20 @@ def _fit_search(
                 n_pcs, best_error = len(errors) - int(errors[::-1].argmin()), errors.min()
                 best = {"use_rep": use_rep, "n_pcs": n_pcs, "metric": metric}
             if best_error < _MAX_EXACT_ERROR / 10:
-                return best, _verify_search(inputs, patches, compare, k, **best)
-    return best, _verify_search(inputs, patches, compare, k, **best) if best else np.inf
+                return best
+    return best
 
 
 def _verify_search(
-    inputs: ClusteringInputs,
-    patches: list[_Patch],
-    compare: _Comparison,
-    k: int,
-    *,
-    use_rep: str,
-    n_pcs: int,
-    metric: str,
+    inputs: ClusteringInputs, patches: list[_Patch], compare: _Comparison, values: dict[str, Any]
 ) -> float:
     """Return the error once the candidates include the true neighbours among all cells."""
     try:
-        coordinates = inputs.read_coordinates(use_rep, n_pcs)
+        coordinates = inputs.read_coordinates(values["use_rep"], values["n_pcs"])
     except ValueError:  # a value outside the sample is not finite
         return np.inf
     queries = np.unique(np.concatenate([patch.cells for patch in patches]))
-    depth = min(k, inputs.n_cells - 1)
+    depth, metric = min(values["n_neighbors"], inputs.n_cells - 1), values["metric"]
     nearest = search_neighbors(coordinates, depth, metric=metric, queries=queries).indices
     patches = [
         _Patch(cells, pd.unique(np.append(candidates, nearest[np.searchsorted(queries, cells)])))
@@ -182,7 +164,7 @@ def _compute_errors(
     widths: slice = slice(None),
 ) -> np.ndarray:
     """Return the relative error for each number of leading columns of the candidates' rows."""
-    errors, scales = [], []
+    comparisons = []
     for patch, rows in zip(patches, patch_rows, strict=True):
         columns, n_cells = np.ascontiguousarray(rows.T), len(patch.cells)
         products = np.cumsum(columns[:, :n_cells, None] * columns[:, None], axis=0)[widths]
@@ -193,40 +175,25 @@ def _compute_errors(
         else:
             distances = norms - 2 * products
         distances[:, range(n_cells), range(n_cells)] = -np.inf
-        error, scale = compare(patch, distances)
-        errors.append(error)
-        scales.append(scale)
+        comparisons.append(compare(patch, distances))
+    errors, scales = zip(*comparisons, strict=True)
     return np.sum(errors, axis=0) / np.maximum(np.sum(scales, axis=0), 1e-9)
 
 
-def _select_nearest(distances: np.ndarray, k: int) -> np.ndarray:
-    """Return 1 for the ``k`` nearest candidates of each cell, including itself, and else 0."""
-    nearest = np.argpartition(distances, min(k, distances.shape[2]) - 1, axis=2)[..., :k]
-    is_neighbor = np.zeros(distances.shape, np.float32)
-    np.put_along_axis(is_neighbor, nearest, 1, axis=2)
-    return is_neighbor
-
-
-def _compare_snn_weights(
-    graph: sparse.csr_matrix, k: int, prune: float, patch: _Patch, distances: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    is_neighbor = _select_nearest(distances, k)
-    weights = compute_jaccard((is_neighbor @ is_neighbor.mT).astype(np.float64), k)
-    return _compare_weights(graph, patch, np.where(weights >= prune, weights, 0))
-
-
-def _compare_jaccard_weights(
-    graph: sparse.csr_matrix, k: int, patch: _Patch, distances: np.ndarray
-) -> tuple[np.ndarray, np.ndarray]:
-    is_neighbor, n_cells = _select_nearest(distances, k + 1), len(patch.cells)
-    is_neighbor[:, range(n_cells), range(n_cells)] = 0
-    weights = compute_jaccard(is_neighbor @ is_neighbor.mT, k) * is_neighbor[..., :n_cells]
-    return _compare_weights(graph, patch, (weights + weights.mT) / 2)
-
-
 def _compare_weights(
-    graph: sparse.csr_matrix, patch: _Patch, expected: np.ndarray
+    graph: sparse.csr_matrix, k: int, prune: float | None, patch: _Patch, distances: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
+    """Compare with an SNN graph or, without ``prune``, a Jaccard graph, whose k omits the cell."""
+    count, n_cells = min(k + (prune is None), distances.shape[2]), len(patch.cells)
+    is_neighbor = np.zeros(distances.shape, np.float32)
+    np.put_along_axis(is_neighbor, np.argpartition(distances, count - 1)[..., :count], 1, axis=2)
+    if prune is None:
+        is_neighbor[:, range(n_cells), range(n_cells)] = 0
+        weights = compute_jaccard(is_neighbor @ is_neighbor.mT, k) * is_neighbor[..., :n_cells]
+        expected = (weights + weights.mT) / 2
+    else:
+        weights = compute_jaccard((is_neighbor @ is_neighbor.mT).astype(np.float64), k)
+        expected = np.where(weights >= prune, weights, 0)
     stored = graph[patch.cells[:, None], patch.cells].toarray()
     return np.triu(np.abs(expected - stored), 1).sum(axis=(1, 2)), np.triu(stored, 1).sum()
 
@@ -235,9 +202,8 @@ def _compare_knn_rows(
     knn: sparse.csr_matrix, patch: _Patch, distances: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
     """Count the candidates that are nearer than a stored neighbour without being one."""
-    is_stored = np.array(
-        [np.isin(patch.candidates, get_row_indices(knn, cell)) for cell in patch.cells]
-    )
+    rows = (get_row_indices(knn, cell) for cell in patch.cells)
+    is_stored = np.array([np.isin(patch.candidates, row) for row in rows])
     radii = np.where(is_stored, distances, -np.inf).max(axis=2, keepdims=True)
     n_missed = ((distances < radii) & ~is_stored).sum(axis=(1, 2))
     return n_missed, n_missed + is_stored.sum() - len(patch.cells)

@@ -1,25 +1,20 @@
-"""Find the clustering columns, and read what their tools recorded or use by default."""
+"""Read what the tool that wrote a clustering recorded, or what it uses by default."""
 
 import re
 from collections.abc import Mapping
+from itertools import product
 from numbers import Integral, Real
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.errors import NextCallError, ToolCall
-from .._core.labels import Labels
-from .._core.messages import quote_names
-from .._core.recipe import Parameter, Parameters, build_recipe
+from .._core.recipe import Parameters, Recipe, build_recipe, make_parameters, mark_assumed
 from .._core.states import Source
 from .inputs import ClusteringInputs
 
-CLUSTERING_NAME = re.compile(r"leiden|louvain|seurat_clusters|_res[.=]\d|_niche$", re.IGNORECASE)
-"""The column names of scanpy, Seurat (``RNA_snn_res.0.8``) and squidpy (``utag_niche_res=0.5``)."""
-UNASSIGNED_LABELS = ("-1", "singleton")
-"""SnapATAC2, PhenoGraph and Seurat pool the cells of all tiny clusters under one such label."""
-RAPIDS_MAX_LEVELS = 100
+_RAPIDS_MAX_LEVELS = 100
 """rapids-singlecell records this limit on the levels of its single pass as ``n_iterations``."""
+_RESOLUTION_IN_NAME = re.compile(r"(?:res|resolution|leiden|louvain|_r)[._=-]?(\d+(?:[._]\d+)?)$")
 
 
 class Convention(NamedTuple):
@@ -29,21 +24,16 @@ class Convention(NamedTuple):
     louvain: Mapping[str, Any]
     algorithm: str = "leiden"
     resolution: float = 1.0
-    column_pattern: str | None = None
-    """A regular expression that identifies the tool from the name of a column."""
-    resolution_key: str | None = None
-    """The template of the ``uns`` key under which the tool stores its resolution."""
     always_weighted: tuple[str, ...] = ()
     """The algorithms that the tool cannot run without weights."""
 
     def get_algorithm_defaults(self, algorithm: str) -> Parameters:
-        values = {"use_weights": True, **(self.leiden if algorithm == "leiden" else self.louvain)}
-        return {name: Parameter(value, Source.ASSUMED) for name, value in values.items()}
+        values = self.leiden if algorithm == "leiden" else self.louvain
+        return make_parameters(Source.ASSUMED, **{"use_weights": True, **values})
 
     def get_defaults(self, algorithm: str) -> Parameters:
         values = {"algorithm": algorithm, "resolution": self.resolution, "random_state": 0}
-        shared = {name: Parameter(value, Source.ASSUMED) for name, value in values.items()}
-        return shared | self.get_algorithm_defaults(algorithm)
+        return make_parameters(Source.ASSUMED, **values) | self.get_algorithm_defaults(algorithm)
 
 
 _ONE_PASS, _UNTIL_CONVERGED = {"n_iterations": 1}, {"n_iterations": -1}
@@ -52,39 +42,24 @@ _SEURAT_SHARED = {"n_iterations": 10, "group_singletons": True, "self_loops": Fa
 SCANPY = Convention(leiden={"n_iterations": 2}, louvain=_ONE_PASS | {"use_weights": False})
 RAPIDS = Convention(leiden=_ONE_PASS, louvain=_ONE_PASS)
 SNAPATAC2 = Convention(leiden=_UNTIL_CONVERGED | {"use_weights": False}, louvain=SCANPY.louvain)
+PEGASUS = Convention(leiden=_UNTIL_CONVERGED, louvain=_ONE_PASS, resolution=1.3)
 SEURAT = Convention(
     leiden=_SEURAT_SHARED | {"n_starts": 1},
     louvain=_SEURAT_SHARED | {"n_starts": 10},
     algorithm="louvain",
     resolution=0.8,
-    column_pattern="nn_res|seurat",
     always_weighted=("louvain",),
-)
-PEGASUS = Convention(
-    leiden=_UNTIL_CONVERGED,
-    louvain=_ONE_PASS,
-    resolution=1.3,
-    column_pattern="(leiden|louvain)_labels$",
-    resolution_key="{algorithm}_resolution",
 )
 PHENOGRAPH = Convention(
     leiden=_UNTIL_CONVERGED,
     louvain=_ONE_PASS | {"n_starts": 21},  # It stops after 20 starts without an improvement.
-    column_pattern="^pheno_",
     always_weighted=("louvain",),
 )
-
-
-def identify_convention(inputs: ClusteringInputs, column: str) -> Convention:
-    """Return the convention of the tool that wrote ``column``, which has no record in ``uns``."""
-    for convention in (SEURAT, PEGASUS, PHENOGRAPH):
-        if re.search(str(convention.column_pattern), column, re.IGNORECASE):
-            return convention
-    has_only_distances = "distances" in inputs.graphs and "connectivities" not in inputs.graphs
-    return SNAPATAC2 if has_only_distances else SCANPY
-
-
-_RESOLUTION_IN_NAME = re.compile(r"(?:res|resolution|leiden|louvain|_r)[._=-]?(\d+(?:[._]\d+)?)$")
+_CONVENTIONS_BY_COLUMN = {
+    "nn_res|seurat": SEURAT,
+    "(leiden|louvain)_labels$": PEGASUS,
+    "^pheno_": PHENOGRAPH,
+}
 
 
 class Record(NamedTuple):
@@ -92,141 +67,80 @@ class Record(NamedTuple):
 
     convention: Convention
     parameters: Parameters
-    is_stored: bool = False
-    """Whether it was read from the column's entry in ``uns``."""
+    is_from_scanpy: bool = False
+    """Whether it is the column's own entry in ``uns``, as scanpy writes it."""
     modularity: float | None = None
     """As scanpy stores it since 1.12. Any change to the labels or the graph changes it."""
 
     @property
-    def is_from_scanpy(self) -> bool:
-        return self.is_stored and self.convention is SCANPY
-
-
-def list_clustering_columns(inputs: ClusteringInputs) -> list[str]:
-    return [
-        column
-        for column in inputs.columns
-        if is_clustering_column(inputs, column)
-        and "_stability" not in column  # The scores of a result whose uns entry was removed.
-        and inputs.read_labels(column)
-    ]
-
-
-def is_clustering_column(inputs: ClusteringInputs, column: str) -> bool:
-    is_known = column in inputs.clustering_records or column in inputs.stated_references
-    return is_known or bool(CLUSTERING_NAME.search(column))
-
-
-def list_default_columns(inputs: ClusteringInputs) -> list[str]:
-    """Return the columns of the only clustering: stated ones first, then recorded ones."""
-    columns = list_clustering_columns(inputs) or [
-        column
-        for column in inputs.columns
-        if "clus" in column.lower() and inputs.read_labels(column)
-    ]
-    if not columns:
-        raise ValueError(
-            "Found no clustering in .obs. Run sc.tl.leiden first, or scstab.tl.resolution_sweep to "
-            "choose a resolution, or name a column as the reference. Columns of labels: "
-            f"{quote_names(inputs.read_label_columns())}."
-        )
-    labels = inputs.read_labels(columns[0])
-    if labels is None or not all(_has_partition(inputs, column, labels) for column in columns):
-        raise make_several_clusterings_error(columns)
-    return sorted(
-        columns,
-        key=lambda name: (
-            name not in inputs.stated_references,
-            name not in inputs.clustering_records,
-        ),
-    )
-
-
-def make_several_clusterings_error(columns: list[str]) -> NextCallError:
-    return NextCallError(
-        f"There are several clusterings: {quote_names(columns)}. Name one as the reference, as in:",
-        ToolCall("stability", columns[0]),
-    )
-
-
-def list_identical_columns(inputs: ClusteringInputs, name: str, labels: Labels) -> list[str]:
-    """Return the clustering columns other than ``name`` that have the partition ``labels``."""
-    columns = [column for column in list_clustering_columns(inputs) if column != name]
-    return [column for column in columns if _has_partition(inputs, column, labels)]
-
-
-def _has_partition(inputs: ClusteringInputs, column: str, labels: Labels) -> bool:
-    other = inputs.read_labels(column)
-    return other is not None and np.array_equal(other.codes, labels.codes)
+    def recipe(self) -> Recipe:
+        return build_recipe(self.parameters)
 
 
 def read_records(inputs: ClusteringInputs, column: str) -> list[Record]:
     """Return the records that give a resolution for ``column``, in ``uns`` or in its name."""
     if column in inputs.clustering_records:
         return _parse_stored_record(inputs, column)
-    guesses = guess_records(inputs, column)
-    algorithm = guesses[0].parameters["algorithm"].value
-    key = (guesses[0].convention.resolution_key or "").format(algorithm=algorithm)
+    convention, algorithm = _identify_tool(inputs, column)
+    stored = inputs.read_setting(f"{algorithm}_resolution") if convention is PEGASUS else None
     match = _RESOLUTION_IN_NAME.search(column)
-    if key in inputs.resolutions:
-        resolution = Parameter(float(inputs.resolutions[key]), Source.RECORDED)
-    elif guesses[0].convention is PHENOGRAPH and algorithm == "louvain":
-        resolution = Parameter(1.0, Source.INFERRED)  # Its executable has no such parameter.
-    elif match and (value := float(match[1].replace("_", "."))) > 0:
-        resolution = Parameter(value, Source.INFERRED)
+    if type(stored) in (int, float):
+        resolution, source = stored, Source.RECORDED
+    elif convention is PHENOGRAPH and algorithm == "louvain":
+        resolution, source = 1, Source.INFERRED  # Its executable has no such parameter.
+    elif match and (resolution := float(match[1].replace("_", "."))) > 0:
+        source = Source.INFERRED
     else:
         return []
-    return _drop_duplicates(
-        [_update_record(guess, {"resolution": resolution}) for guess in guesses]
-    )
+    return guess_records(inputs, column, make_parameters(source, resolution=float(resolution)))
 
 
-def read_settings(inputs: ClusteringInputs, column: str) -> set[tuple[str, float]]:
-    """Return the algorithm and the resolution of each record of ``column``."""
-    recipes = (build_recipe(record.parameters) for record in read_records(inputs, column))
+def read_settings(inputs: ClusteringInputs, *columns: str) -> set[tuple[str, float]]:
+    """Return the algorithm and the resolution of each record of ``columns``."""
+    recipes = (record.recipe for column in columns for record in read_records(inputs, column))
     return {(recipe.algorithm, recipe.resolution) for recipe in recipes}
 
 
 def list_orphaned_records(inputs: ClusteringInputs) -> list[Record]:
     """Return the records whose column was renamed or deleted."""
     return [
-        record._replace(is_stored=False)
+        record._replace(is_from_scanpy=False)
         for key in inputs.clustering_records
         if key not in inputs.columns
         for record in _parse_stored_record(inputs, key)
     ]
 
 
-def guess_records(inputs: ClusteringInputs, column: str) -> list[Record]:
-    """Return the records of other columns, then the defaults of the tool that wrote ``column``.
+def guess_records(inputs: ClusteringInputs, column: str, known: Parameters) -> list[Record]:
+    """Return the records of other columns, then the tool's defaults, with ``known`` in each.
 
     Before 1.10 scanpy recorded every run as "leiden".
     """
-    convention = identify_convention(inputs, column)
-    named = [algorithm for algorithm in ("louvain", "leiden") if algorithm in column.lower()]
-    algorithm = named[0] if named else convention.algorithm
-    default = Record(convention, convention.get_defaults(algorithm))
+    convention, algorithm = _identify_tool(inputs, column)
+    defaults = convention.get_defaults(algorithm) | known
     if convention is not SCANPY:
-        return [default]
+        return [Record(convention, defaults)]
     guesses = [
-        Record(record.convention, mark_assumed(record.parameters))
+        Record(record.convention, mark_assumed(record.parameters) | known)
         for key in inputs.clustering_records
         for record in _parse_stored_record(inputs, key)
-        if record.parameters["algorithm"].value == algorithm
+        if record.recipe.algorithm == algorithm
     ]
-    guesses.append(default)
+    guesses.append(Record(SCANPY, defaults))
     if algorithm == "leiden":
-        guesses.append(_update_record(default, {"n_iterations": Parameter(-1, Source.ASSUMED)}))
-    return _drop_duplicates(guesses)
+        guesses.append(Record(SCANPY, defaults | make_parameters(Source.ASSUMED, n_iterations=-1)))
+    recipes = [guess.recipe for guess in guesses]
+    return [guesses[recipes.index(recipe)] for recipe in dict.fromkeys(recipes)]
 
 
-def _update_record(record: Record, parameters: Parameters) -> Record:
-    return Record(record.convention, record.parameters | parameters)
-
-
-def _drop_duplicates(records: list[Record]) -> list[Record]:
-    recipes = [build_recipe(record.parameters) for record in records]
-    return [records[recipes.index(recipe)] for recipe in dict.fromkeys(recipes)]
+def _identify_tool(inputs: ClusteringInputs, column: str) -> tuple[Convention, str]:
+    """Return the convention and the algorithm of ``column``, which has no record in ``uns``."""
+    name = column.lower()
+    has_only_distances = "distances" in inputs.graphs and "connectivities" not in inputs.graphs
+    named = (tool for pattern, tool in _CONVENTIONS_BY_COLUMN.items() if re.search(pattern, name))
+    convention = next(named, SNAPATAC2 if has_only_distances else SCANPY)
+    algorithms = (algorithm for algorithm in ("louvain", "leiden") if algorithm in name)
+    return convention, next(algorithms, convention.algorithm)
 
 
 def _parse_stored_record(inputs: ClusteringInputs, key: str) -> list[Record]:
@@ -237,7 +151,7 @@ def _parse_stored_record(inputs: ClusteringInputs, key: str) -> list[Record]:
     conventions = [SCANPY]
     if "threshold" in params:
         conventions = [RAPIDS]
-    elif params.get("n_iterations") == RAPIDS_MAX_LEVELS:
+    elif params.get("n_iterations") == _RAPIDS_MAX_LEVELS:
         # Both tools write these keys. The modularity or a replay may overrule this order.
         methods = [record.params.get("method") for record in inputs.neighbors_records.values()]
         conventions = [RAPIDS, SCANPY] if "rapids" in methods else [SCANPY, RAPIDS]
@@ -245,24 +159,13 @@ def _parse_stored_record(inputs: ClusteringInputs, key: str) -> list[Record]:
     values = np.ravel(params.get("resolution", []))
     resolutions = [float(value) for value in values if isinstance(value, Real)] or [1.0]
     modularity = params["modularity"] if isinstance(params["modularity"], float) else None
+    names = ("n_iterations", "random_state")
+    recorded = {name: int(params[name]) for name in names if isinstance(params.get(name), Integral)}
     records = []
-    for convention in conventions:
+    for convention, resolution in product(conventions, resolutions):
+        inferred = {"algorithm": algorithm, **(_ONE_PASS if convention is RAPIDS else {})}
         parameters = convention.get_defaults(algorithm)
-        parameters["algorithm"] = Parameter(algorithm, Source.INFERRED)
-        for name in ("n_iterations", "random_state"):
-            if isinstance(params.get(name), Integral):
-                parameters[name] = Parameter(int(params[name]), Source.RECORDED)
-        if convention is RAPIDS:
-            parameters["n_iterations"] = Parameter(1, Source.INFERRED)
-        for value in resolutions:
-            resolution = {"resolution": Parameter(value, Source.RECORDED)}
-            records.append(Record(convention, parameters | resolution, True, modularity))
+        parameters |= make_parameters(Source.RECORDED, resolution=resolution, **recorded)
+        parameters |= make_parameters(Source.INFERRED, **inferred)
+        records.append(Record(convention, parameters, convention is SCANPY, modularity))
     return records
-
-
-def mark_assumed(parameters: Parameters) -> Parameters:
-    """Return ``parameters`` with every source but ``stated`` changed to ``assumed``."""
-    return {
-        name: Parameter(value, source if source == Source.STATED else Source.ASSUMED)
-        for name, (value, source) in parameters.items()
-    }

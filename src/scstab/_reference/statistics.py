@@ -1,17 +1,16 @@
 """Statistics that compare labels with the reruns of a recipe."""
 
 from collections.abc import Collection, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import combinations
-from typing import Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 from scipy import sparse
 
 from .._core.labels import Labels
-from .._core.recipe import Recipe
-from .._core.states import Reproduction
+from .._core.recipe import Parameters, Recipe, build_recipe
 from .._execute.dataset import Dataset
 from .._execute.engines import FAST_ENGINE
 from .._execute.fast import get_full_graph, prepare_graph
@@ -19,38 +18,42 @@ from .._execute.runner import execute_runs
 from .._kernels.misfit import ClusterConnections, Misfit
 from .._runs.runs import list_seed_variants, make_unchanged_run
 from ..metrics._contingency import ContingencyTable, map_to_majority
-from .thresholds import THRESHOLDS
 
-type Weighting = Literal["weighted", "unweighted"]
-
-
-class Fit(NamedTuple):
-    reproduced: Reproduction
-    ari: float
-    n_clusters: int
-    """The number of clusters in the rerun."""
-
-
-def summarize_fit(table: ContingencyTable, reproduced: Reproduction) -> Fit:
-    return Fit(reproduced, table.ari(), table.n_clusters)
+Z_SCORE, WEAK_Z_SCORE = 2, 1
+"""The standard errors by which two misfits must differ. A fitted recipe is held to the second."""
+MAX_JOIN_RATIO = 1.25
+"""Two clusters may gain modularity by joining at up to this multiple of the resolution."""
+SAME_PARTITION_ARI = 0.98
+"""The median ARI at which reruns reproduce the labels, whatever the misfit."""
+MODULARITY_TOLERANCE = 1e-6
+_RERUN_COUNT = 4
+_RECORDED_MISFIT_MARGIN, _FITTED_MISFIT_MARGIN = 0.15, 0.1
+_MAX_SPLIT_GAIN = 0.01
+"""The modularity that a cluster may gain by splitting; twice that if reruns are no finer."""
+_MIN_MERGE_LOSS = 0.002
+"""The gain above which named labels of a modified object are taken to merge clusters."""
+_MIN_ARI, _ARI_MARGIN = 0.2, 0.1
+_MIN_BOUNDARY_CELLS = 100
 
 
 class LabelledGraph:
-    """The labels on the graph of ``recipe``, whose resolution and seed are ignored."""
+    """Labels on the graph of ``dataset``. It caches what all recipes of that graph share."""
 
-    def __init__(self, labels: Labels, recipe: Recipe, dataset: Dataset) -> None:
-        self.labels, self.dataset, self._recipe = labels, dataset, recipe
+    def __init__(self, labels: Labels, dataset: Dataset) -> None:
+        self.labels, self.dataset = labels, dataset
         self.labelled_mask = labels.codes >= 0
         self.is_fully_labelled = bool(self.labelled_mask[dataset.clustered_mask].all())
+        self._connections: dict[tuple[bool, bool], ClusterConnections] = {}
         self._reruns: dict[Recipe, np.ndarray] = {}
 
-    @cached_property
-    def connections(self) -> ClusterConnections:
-        run = make_unchanged_run(self._recipe)
-        graph = prepare_graph(run, get_full_graph(run, self.dataset), self.labelled_mask)
-        # Cells that lost their label after clustering still count in the total strength.
-        fraction = self.labelled_mask.sum() / self.dataset.clustered_mask.sum()
-        return ClusterConnections(graph, self.labels.codes[self.labelled_mask], fraction)
+    def get_connections(self, recipe: Recipe) -> ClusterConnections:
+        if (key := (recipe.use_weights, recipe.self_loops)) not in self._connections:
+            run, mask = make_unchanged_run(recipe), self.labelled_mask
+            graph = prepare_graph(run, get_full_graph(run, self.dataset), mask)
+            # Cells that lost their label after clustering still count in the total strength.
+            fraction = mask.sum() / self.dataset.clustered_mask.sum()
+            self._connections[key] = ClusterConnections(graph, self.labels.codes[mask], fraction)
+        return self._connections[key]
 
     def get_reruns(self, recipes: list[Recipe]) -> list[np.ndarray]:
         """Return the partition of each recipe, running only those that are not cached."""
@@ -63,17 +66,25 @@ class LabelledGraph:
 
 @dataclass(frozen=True)
 class RerunStatistics:
-    """The labels against reruns of ``recipe``. Each statistic is computed on first use."""
+    """The labels against reruns of ``parameters``. Each statistic is computed on first use."""
 
     graph: LabelledGraph
-    recipe: Recipe
-    names_clusters: bool = False
+    parameters: Parameters
+    names_clusters: bool = field(default=False, kw_only=True)
     """Whether the clusters of each rerun first take their majority label."""
+
+    @cached_property
+    def recipe(self) -> Recipe:
+        return build_recipe(self.parameters)
+
+    @property
+    def connections(self) -> ClusterConnections:
+        return self.graph.get_connections(self.recipe)
 
     @cached_property
     def reruns(self) -> dict[int, np.ndarray]:
         """The partitions by seed, which the seed control reuses."""
-        recipes = list_seed_variants(self.recipe)[: THRESHOLDS.rerun_count]
+        recipes = list_seed_variants(self.recipe)[:_RERUN_COUNT]
         partitions = self.graph.get_reruns(recipes)
         if self.names_clusters:
             partitions = [map_to_majority(self.graph.labels.codes, codes) for codes in partitions]
@@ -89,14 +100,14 @@ class RerunStatistics:
 
     @cached_property
     def misfit(self) -> Misfit:
-        return self.graph.connections.compute_misfit(self.recipe.resolution)
+        return self.connections.compute_misfit(self.recipe.resolution)
 
     @cached_property
     def rerun_misfit(self) -> Misfit:
         """The misfit of all reruns, pooled."""
-        connections, mask = self.graph.connections, self.graph.labelled_mask
+        mask = self.graph.labelled_mask
         misfits = [
-            connections.with_labels(codes[mask]).compute_misfit(self.recipe.resolution)
+            self.connections.with_labels(codes[mask]).compute_misfit(self.recipe.resolution)
             for codes in self.reruns.values()
         ]
         return Misfit(*map(sum, zip(*misfits, strict=True)))
@@ -104,20 +115,20 @@ class RerunStatistics:
     @cached_property
     def split_gain(self) -> float:
         """The highest modularity gain from splitting a cluster as some rerun splits it."""
-        connections, mask = self.graph.connections, self.graph.labelled_mask
+        mask = self.graph.labelled_mask
         return max(
-            connections.compute_split_gain(codes[mask], self.recipe.resolution)
+            self.connections.compute_split_gain(codes[mask], self.recipe.resolution)
             for codes in self.reruns.values()
         )
 
     @property
     def is_informative(self) -> bool:
         """Whether there are enough boundary cells for the misfit to identify a graph."""
-        return self.misfit.n_boundary >= THRESHOLDS.min_boundary_cells
+        return self.misfit.n_boundary >= _MIN_BOUNDARY_CELLS
 
     @property
     def is_same_partition(self) -> bool:
-        return self.median_ari >= THRESHOLDS.same_partition_ari
+        return self.median_ari >= SAME_PARTITION_ARI
 
     @property
     def are_reruns_finer(self) -> bool:
@@ -126,44 +137,38 @@ class RerunStatistics:
 
     def passes_misfit_test(self, *, is_fitted: bool = False) -> bool:
         if is_fitted:
-            limits = (THRESHOLDS.weak_z_score, THRESHOLDS.fitted_misfit_margin)
-        else:
-            limits = (THRESHOLDS.z_score, THRESHOLDS.recorded_misfit_margin)
-        return not self.misfit.exceeds(self.rerun_misfit, *limits)
+            return not self.misfit.exceeds(self.rerun_misfit, WEAK_Z_SCORE, _FITTED_MISFIT_MARGIN)
+        return not self.misfit.exceeds(self.rerun_misfit, Z_SCORE, _RECORDED_MISFIT_MARGIN)
 
     def passes_join_test(self) -> bool:
-        limit = THRESHOLDS.max_join_ratio * self.recipe.resolution
-        return self.graph.connections.min_resolution <= limit
+        return self.connections.min_resolution <= MAX_JOIN_RATIO * self.recipe.resolution
 
     def passes_cluster_tests(self) -> bool:
         """Return whether no clusters gain by joining or splitting, which the misfit cannot show."""
-        return self.passes_join_test() and self.split_gain <= THRESHOLDS.max_split_gain * (
-            1 if self.are_reruns_finer else 2
-        )
-
-    def merges_rerun_clusters(self) -> bool:
-        """Return whether the reruns split the labels, and resemble them once they are named."""
-        named = replace(self, names_clusters=True)
-        return (
-            self.are_reruns_finer
-            and self.split_gain > THRESHOLDS.min_merge_loss
-            and named.passes_misfit_test()
-            and named.passes_agreement_test()
+        return self.passes_join_test() and (
+            self.split_gain <= _MAX_SPLIT_GAIN * (1 if self.are_reruns_finer else 2)
         )
 
     def passes_agreement_test(self) -> bool:
         return bool(self.median_ari >= compute_required_ari(self.reruns.values()))
 
+    def merges_rerun_clusters(self) -> bool:
+        """Return whether the reruns split the labels, and resemble them once they are named."""
+        if not (self.are_reruns_finer and self.split_gain > _MIN_MERGE_LOSS):
+            return False
+        named = replace(self, names_clusters=True)
+        return named.passes_misfit_test() and named.passes_agreement_test()
+
 
 def compute_required_ari(reruns: Collection[np.ndarray]) -> float:
     """Return the median ARI with ``reruns`` that one more rerun would be expected to reach."""
     min_ari = min(ContingencyTable(*pair).ari() for pair in combinations(reruns, 2))
-    return max(min_ari - THRESHOLDS.ari_margin, THRESHOLDS.min_ari)
+    return max(min_ari - _ARI_MARGIN, _MIN_ARI)
 
 
 def identify_modularity_weighting(
     adjacency: sparse.csr_matrix, codes: np.ndarray, resolution: float, expected: float
-) -> Weighting | None:
+) -> Literal["weighted", "unweighted"] | None:
     """Return the edges on which some flavor of ``sc.tl.leiden`` records ``expected``, if any.
 
     Flavors evaluate the modularity at ``resolution`` or at 1, and leidenalg always without weights.
@@ -176,27 +181,19 @@ def identify_modularity_weighting(
             observed = weights.diagonal().sum() / total
             null = weights.sum(axis=0) @ weights.sum(axis=1) / total**2
             errors = observed - np.array([resolution, 1]) * null - expected
-            if np.abs(errors).min() < THRESHOLDS.modularity_tolerance:
+            if np.abs(errors).min() < MODULARITY_TOLERANCE:
                 return weighting
     return None
 
 
-def _aggregate_by_flavor(
-    adjacency: sparse.csr_matrix, codes: np.ndarray
-) -> Iterator[sparse.sparray]:
-    """Yield the weights between clusters for each way that scanpy converts ``adjacency``."""
-    cells = np.flatnonzero(codes >= 0)
-    membership = sparse.csr_array(
-        (np.ones(len(cells)), (cells, codes[cells])), shape=(len(codes), codes.max() + 1)
-    )
-
-    def aggregate(matrix: sparse.sparray | sparse.spmatrix) -> sparse.sparray:
-        return membership.T @ (matrix @ membership)
-
-    directed = aggregate(adjacency)
+def _aggregate_by_flavor(graph: sparse.csr_matrix, codes: np.ndarray) -> Iterator[sparse.sparray]:
+    """Yield the weights between clusters for each way that scanpy converts ``graph``."""
+    cells, shape = np.flatnonzero(codes >= 0), (len(codes), codes.max() + 1)
+    membership = sparse.csr_array((np.ones(len(cells)), (cells, codes[cells])), shape)
+    directed = membership.T @ (graph @ membership)
     yield directed + directed.T  # igraph: one undirected edge for each stored entry.
     yield directed  # leidenalg.
-    upper = aggregate(sparse.triu(adjacency, 1))
+    upper = membership.T @ (sparse.triu(graph, 1) @ membership)
     yield upper + upper.T  # networkit: no self-loops.
-    loops = aggregate(sparse.diags_array(adjacency.diagonal().astype(float)))
+    loops = sparse.diags_array(graph.diagonal() @ membership)
     yield upper + upper.T + 2 * loops  # The 2.0 preset: each undirected edge once.

@@ -10,18 +10,13 @@ import numpy as np
 from .._core.errors import NextCallError, ToolCall
 from .._core.labels import LabelOrigin, Labels, overlay_partition, select_lineage
 from .._core.messages import format_count, quote_names
-from .._core.states import get_worst_reproduction
+from .._core.recipe import mark_assumed
+from .._core.states import Reproduction, get_worst_reproduction
 from .._runs.reference import Reference, Step
 from ..metrics._contingency import ContingencyTable
 from .context import InferenceContext, StatedRecipe
 from .inputs import ClusteringInputs
-from .records import (
-    is_clustering_column,
-    list_clustering_columns,
-    list_orphaned_records,
-    mark_assumed,
-    read_settings,
-)
+from .records import list_orphaned_records, read_settings
 from .selection import iterate_guesses, select_candidate
 
 MAX_EDITED_FRACTION = 0.1
@@ -174,20 +169,22 @@ def infer_steps(
     A column that is itself one clustering, under any names, has no steps. With ``is_exact``,
     neither has one that needs edits or a fitted subclustering.
     """
-    if is_clustering_column(inputs, name) and name not in inputs.stated_references:
+    if inputs.is_clustering(name) and name not in inputs.stated_references:
         has_own_record = name in inputs.clustering_records or labels.is_numbered()
         if has_own_record and not count_subclustering_calls(labels):
             return []
-    chain = find_closest_chain(inputs, name, labels)
-    if not chain or (is_exact and _count_edited_cells(labels, chain)):
+    if not (chain := find_closest_chain(inputs, name, labels)):
         return []
-    context = InferenceContext(inputs, name, labels)
-    if not are_explained(labels, chain):
-        return _append_subclustering(context, chain)
     if _count_edited_cells(labels, chain):
+        if is_exact:
+            return []
+        context = InferenceContext(inputs, name, labels)
+        if not are_explained(labels, chain):
+            return _append_subclustering(context, chain)
         # Another resolution can be as close as an edit, so a record of the labels comes first.
         own = select_candidate(context, list_orphaned_records(inputs), "auto")
-        return [] if own and own.is_unmodified else chain
+        is_own = own and (own.reproduced == Reproduction.EXACTLY or own.candidate.is_unmodified)
+        return [] if is_own else chain
     table = ContingencyTable(labels.codes, combine_steps(chain))
     if len(chain) > 1 or not table.is_identical:
         return chain
@@ -199,16 +196,15 @@ def find_closest_chain(inputs: ClusteringInputs, name: str, labels: Labels) -> l
     """Return the chain with the fewest edits, then the fewest steps, then the fewest clusters."""
     columns = _read_clusterings(inputs, name, labels)
     chains = [[step] for step in columns if not count_subclustering_calls(step.labels)]
-    ranked_chains: list[tuple[tuple[int, int, int], list[StepLabels]]] = []
-    while chains and len(ranked_chains) < _MAX_CHAINS:
+    ranked: list[tuple[tuple[int, int, int], list[StepLabels]]] = []
+    while chains and len(ranked) < _MAX_CHAINS:
         for chain in chains:
             cluster_count = sum(len(step.labels.names) for step in chain)
-            rank = _count_edited_cells(labels, chain), len(chain), cluster_count
-            ranked_chains.append((rank, chain))
-        if any(rank[0] == 0 for rank, _ in ranked_chains):
+            ranked.append(((_count_edited_cells(labels, chain), len(chain), cluster_count), chain))
+        if any(rank[0] == 0 for rank, _ in ranked):
             break
         chains = [longer for chain in chains for longer in _extend_chain(chain, columns)]
-    return min(ranked_chains, key=lambda ranked: ranked[0])[1] if ranked_chains else []
+    return min(ranked, key=lambda pair: pair[0])[1] if ranked else []
 
 
 def list_alternative_sources(
@@ -218,7 +214,7 @@ def list_alternative_sources(
     first, edited_count = steps[0], _count_edited_cells(labels, steps)
 
     def is_same_clustering(other: StepLabels) -> bool:
-        settings = read_settings(inputs, first.name) | read_settings(inputs, other.name)
+        settings = read_settings(inputs, first.name, other.name)
         return np.array_equal(other.labels.codes, first.labels.codes) and len(settings) < 2
 
     return [
@@ -234,22 +230,21 @@ def list_alternative_sources(
 
 def _read_clusterings(inputs: ClusteringInputs, name: str, labels: Labels) -> list[StepLabels]:
     """Return the columns that may be steps of ``labels``. Those with a record come first."""
-    names = dict.fromkeys([*list_clustering_columns(inputs), *inputs.saved_references])
+    saved = (column for column in inputs.saved_references if column in inputs.columns)
+    columns = inputs.clusterings | inputs.read_label_columns(saved)
     return [
-        StepLabels(column, column_labels)
-        for column in sorted(names, key=lambda column: not read_settings(inputs, column))
-        if column in inputs.columns and (column_labels := inputs.read_labels(column))
+        StepLabels(column, columns[column])
+        for column in sorted(columns, key=lambda column: not read_settings(inputs, column))
         if column != name or count_subclustering_calls(labels)
-        if column not in inputs.references_with_steps or column in inputs.clustering_records
+        if not inputs.saved_references.get(column) or column in inputs.clustering_records
     ]
 
 
 def _extend_chain(chain: list[StepLabels], columns: list[StepLabels]) -> Iterator[list[StepLabels]]:
     partition = combine_steps(chain)
     for column, labels in columns:
-        if column in {step.name for step in chain}:
-            continue
-        if not (count_subclustering_calls(labels) or (labels.codes < 0).any()):
+        is_partial = count_subclustering_calls(labels) or (labels.codes < 0).any()
+        if not is_partial or column in {step.name for step in chain}:
             continue
         subclusters = restrict_to_subclusters(labels, partition)
         # A column that was subclustered twice needs the column of the first call before it.
@@ -274,15 +269,13 @@ def _append_subclustering(context: InferenceContext, chain: list[StepLabels]) ->
 
 
 def _has_fit(context: InferenceContext) -> bool:
-    return any(selection.is_accepted for selection in iterate_guesses(context, "auto"))
+    return any(guess.reproduced != Reproduction.NO for guess in iterate_guesses(context, "auto"))
 
 
 def _is_lineage(subclusters: Labels, parent_partition: np.ndarray) -> bool:
     """Return whether the labelled cells are, nearly, some but not all of the parent's clusters."""
     cell_mask = subclusters.codes >= 0
+    if not (cell_mask.any() and (parent_partition[~cell_mask] >= 0).any()):
+        return False
     lineage = select_lineage(parent_partition, cell_mask)
-    is_proper = cell_mask.any() and (parent_partition[~cell_mask] >= 0).any()
-    return bool(
-        is_proper
-        and (lineage & cell_mask).sum() >= _MIN_LINEAGE_JACCARD * (lineage | cell_mask).sum()
-    )
+    return bool((lineage & cell_mask).sum() >= _MIN_LINEAGE_JACCARD * (lineage | cell_mask).sum())

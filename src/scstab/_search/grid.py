@@ -16,8 +16,9 @@ from anndata import AnnData
 
 from .._core.arrays import compute_digest
 from .._core.messages import emit_warning, join_words
+from .._core.recipe import has_ordered_columns
 from .._execute.runner import ProgressBar
-from .._input.representations import check_n_pcs, has_ordered_columns, read_coordinates
+from .._input.representations import check_n_pcs, read_coordinates
 from .._results.recovery import RecoveryThresholds
 from ..metrics._contingency import ContingencyTable
 from .execution import Clustering, Search, Setting, add_user_value, round_resolution

@@ -26,10 +26,11 @@ from .._reference.inputs import ClusteringInputs
 from .._reference.recover import (
     ResolvedRecipe,
     build_custom_reference,
+    fit_standard_recipe,
+    list_standard_graphs,
     load_saved_recipe,
     recover_recipe,
 )
-from .._reference.standard import fit_standard_recipe, list_standard_graphs
 from .._runs.reference import Preprocessing, Reference, format_subcluster_name
 from .._runs.runs import list_functions
 from ..stages import (

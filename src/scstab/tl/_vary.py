@@ -17,18 +17,13 @@ from .._core.arguments import (
 from .._core.errors import UnsupportedError
 from .._core.messages import format_count, join_words, quote_names
 from .._core.names import slugify
-from .._core.recipe import Recipe
+from .._core.recipe import Recipe, has_ordered_columns
 from .._core.states import PerturbationKind
 from .._execute.engines import EngineChoice
 from .._execute.preprocessing import select_top_genes
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.clustering import list_saved_representations, read_clustering_inputs
-from .._input.representations import (
-    check_n_pcs,
-    get_representation,
-    has_ordered_columns,
-    read_coordinates,
-)
+from .._input.representations import check_n_pcs, get_representation, read_coordinates
 from .._runs.runs import Plan, Run, check_run_count, derive_seed, group_runs
 from ..stages import Function, Naming, Stage, Subcluster
 from ..stages._pipeline import CLUSTERING_NAMES, Pipeline
