@@ -1,4 +1,4 @@
-"""The schema lists exactly the keys that the tools store."""
+"""`stored_keys` lists exactly the keys that the tools store."""
 
 from collections.abc import Mapping
 from copy import deepcopy
@@ -7,11 +7,12 @@ import numpy as np
 import pandas as pd
 import pytest
 import scanpy as sc
+import stored_keys
 from support import NO_PROGRESS, add_leiden, add_neighbors
 
 import scstab
 from scstab._analyses import ANALYSES
-from scstab._io import schema
+from scstab._io.schema import ORIGIN_FIELDS
 
 
 def list_paths(value, declared, prefix=()):
@@ -20,17 +21,17 @@ def list_paths(value, declared, prefix=()):
         return set()
     paths = set()
     for key, item in value.items():
-        name = schema.ANY_NAME if schema.ANY_NAME in declared else key
+        name = stored_keys.ANY_NAME if stored_keys.ANY_NAME in declared else key
         paths |= {(*prefix, name)} | list_paths(item, declared.get(name, {}), (*prefix, name))
     return paths
 
 
 def declare_stability_keys():
     """Return the keys of a stability result with those of every analysis."""
-    declared = dict(schema.ENTRY_KEYS["stability"])
+    declared = dict(stored_keys.ENTRY_KEYS["stability"])
     for analysis in ANALYSES:
         for path in analysis.stored_keys:
-            branch = declared.setdefault(analysis.name, deepcopy(schema.ANALYSIS_KEYS))
+            branch = declared.setdefault(analysis.name, deepcopy(stored_keys.ANALYSIS_KEYS))
             for key in path.split("/"):
                 branch = branch.setdefault(key, {})
     return declared
@@ -74,7 +75,10 @@ def test_stored_keys_equal_declared_keys(counts):
     stored = {entry["params"]["kind"]: entry for entry in entries} | {
         "references": counts.uns["scstab_references"]
     }
-    declared = {**schema.ENTRY_KEYS, "references": {schema.ANY_NAME: schema.SAVED_REFERENCE_KEYS}}
+    declared = {
+        **stored_keys.ENTRY_KEYS,
+        "references": {stored_keys.ANY_NAME: stored_keys.SAVED_REFERENCE_KEYS},
+    }
     declared["stability"] = declare_stability_keys()
     stored_paths, declared_paths = list_paths(stored, declared), list_paths(declared, declared)
 
@@ -94,7 +98,7 @@ def test_stored_keys_of_label_origin_equal_declared_keys(counts):
     counts.obs.loc[counts.obs_names[:3], "type"] = "doublet"
     with pytest.warns(UserWarning, match="equally well.*3 cells"):
         scstab.tl.set_reference(counts, "type")
-    assert set(counts.uns["scstab_references"]["type"]["origin"]) == set(schema.ORIGIN_FIELDS)
+    assert set(counts.uns["scstab_references"]["type"]["origin"]) == set(ORIGIN_FIELDS)
 
 
 def test_stored_keys_of_steps_are_declared(counts):
@@ -107,8 +111,8 @@ def test_stored_keys_of_steps_are_declared(counts):
     scstab.tl.set_reference(counts, "final", steps=["leiden", (subset, "leiden")])
     scstab.tl.subsample(counts, "final", n_runs=2, **NO_PROGRESS)
     for stored, declared in (
-        (counts.uns["scstab_references"]["final"], schema.SAVED_REFERENCE_KEYS),
-        (counts.uns["final_stability"], schema.ENTRY_KEYS["stability"]),
+        (counts.uns["scstab_references"]["final"], stored_keys.SAVED_REFERENCE_KEYS),
+        (counts.uns["final_stability"], stored_keys.ENTRY_KEYS["stability"]),
     ):
         stored_paths = list_paths(stored, declared)
         assert any("steps" in path and "recipe" in path for path in stored_paths)
@@ -116,4 +120,4 @@ def test_stored_keys_of_steps_are_declared(counts):
 
 
 def test_every_recipe_parameter_is_declared():
-    assert set(scstab.Recipe()) == set(schema.RECIPE_KEYS)
+    assert set(scstab.Recipe()) == set(stored_keys.RECIPE_KEYS)

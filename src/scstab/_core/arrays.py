@@ -5,22 +5,27 @@ from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
+import pandas as pd
+from anndata.experimental.backed import Dataset2D
+from fast_array_utils import types
 from scipy import sparse
 
 from .messages import format_count
 
+TABLE_TYPES = (pd.DataFrame, Dataset2D)
+"""A table in memory, and a lazy one."""
+
 
 def load_into_memory(value: Any) -> Any:
     """Load a backed, lazy or Dask value, or each value of a mapping. Return others unchanged."""
-    # Attributes are looked up on the type, since a DataFrame exposes its columns as attributes.
-    value_type = type(value)
-    if hasattr(value_type, "to_memory"):
-        return value.to_memory()
-    if isinstance(value, Mapping):
-        return {key: load_into_memory(item) for key, item in value.items()}
-    if hasattr(value_type, "compute"):
-        return value.compute()
-    return value[...] if hasattr(value_type, "chunks") else value
+    match value:
+        case Mapping():
+            return {key: load_into_memory(item) for key, item in value.items()}
+        case types.DaskArray():
+            return value.compute()
+        case types.H5Dataset() | types.ZarrArray():
+            return value[...]
+    return value.to_memory() if isinstance(value, types.CSDataset | Dataset2D) else value
 
 
 def load_dense(values: Any) -> np.ndarray:

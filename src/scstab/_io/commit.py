@@ -29,8 +29,7 @@ from .slots import check_anndata, read_setting
 
 _MAX_OBS_COLUMNS = 3_900  # write_h5ad fails slightly above this, after overwriting the file
 _VERSIONED_PACKAGES = ("scstab", "scanpy", "anndata", "igraph", "numba", "numpy")
-
-type _SlotValues = Mapping[str, Mapping[str, Any]]
+_read_version = cache(version)
 
 
 def check_writable_adata(adata: AnnData, copy: bool) -> None:
@@ -56,14 +55,14 @@ def check_slots_free(
     adata: AnnData, key: str, result_type: str, obs: Iterable[str] = (), obsm: Iterable[str] = ()
 ) -> None:
     """Raise if writing ``obs`` and ``obsm`` under ``key`` would overwrite any other data."""
-    replaceable: dict[str, set[str]] = {slot: set() for slot in SLOTS}
+    replaceable: SlotNames = {}
     if get_result_types(adata).get(key) == result_type:
-        replaceable = {slot: set(names) for slot, names in list_result_slots(adata, key).items()}
-        replaceable["obs"].update(read_column_snapshots(adata, key))
+        replaceable = list_result_slots(adata, key)
+        replaceable["obs"] += read_column_snapshots(adata, key)
     requested = {"obs": set(obs), "obsm": {*obsm, format_snapshot_key(key)}, "uns": {key}}
     existing = {"obs": adata.obs.columns, "obsm": adata.obsm.keys(), "uns": adata.uns.keys()}
     for slot, names in requested.items():
-        if occupied := sorted(names.intersection(existing[slot]) - replaceable[slot]):
+        if occupied := sorted(names.intersection(existing[slot]) - set(replaceable.get(slot, ()))):
             raise ValueError(
                 f"{quote_names(occupied, 3)} in .{slot} was not written by this result, and scstab "
                 "will not overwrite it. Choose another key_added= or name=, or remove it."
@@ -99,7 +98,7 @@ def commit_result(
     if obs:
         snapshots = pd.DataFrame(obs, adata.obs_names, copy=True)
         obsm[format_snapshot_key(key)] = mark_user_owned(snapshots, user_owned)
-    _warn_of_user_owned_columns(adata, key, {name: obs[name] for name in sorted(user_owned)})
+        _warn_of_user_owned_columns(adata, key, snapshots[sorted(user_owned)])
     obs = {name: values for name, values in obs.items() if name not in user_owned}
 
     bookkeeping = {
@@ -109,7 +108,7 @@ def commit_result(
         "slots": _drop_empty_lists({"obs": list(obs), "obsm": list(obsm), "uns": [key]}),
         # The first element keeps the list from being empty, which would be saved as floats.
         "digests": ["", *(compute_column_digest(name, values) for name, values in obs.items())],
-        "versions": dict(_read_versions()),
+        "versions": {package: _read_version(package) for package in _VERSIONED_PACKAGES},
     }
     uns = {key: {**entry, "params": entry["params"] | bookkeeping}}
     uns |= _update_references(adata, removed["obs"], references or {})
@@ -164,8 +163,8 @@ def _list_removable_slots(adata: AnnData, key: str) -> SlotNames:
     return list_result_slots(adata, key) | {"obs": list_managed_columns(adata, key)}
 
 
-def _warn_of_user_owned_columns(adata: AnnData, key: str, columns: Mapping[str, Any]) -> None:
-    snapshots = read_column_snapshots(adata, key) if columns else {}
+def _warn_of_user_owned_columns(adata: AnnData, key: str, columns: pd.DataFrame) -> None:
+    snapshots = {} if columns.empty else read_column_snapshots(adata, key)
     stale_columns = [
         name
         for name, values in columns.items()
@@ -216,7 +215,7 @@ def _release_reference_columns(
 
 
 def _replace_slots(
-    adata: AnnData, removed: SlotNames, added: _SlotValues, copy: bool
+    adata: AnnData, removed: SlotNames, added: Mapping[str, Mapping[str, Any]], copy: bool
 ) -> AnnData | None:
     """Remove and add entries. Any exception, Ctrl-C included, restores the object."""
     adata = copy_adata(adata, None) if copy else adata
@@ -243,8 +242,3 @@ def _convert_enums(value: Any) -> Any:
     if isinstance(value, dict):
         return {key: _convert_enums(item) for key, item in value.items()}
     return str(value) if isinstance(value, StrEnum) else value
-
-
-@cache
-def _read_versions() -> dict[str, str]:
-    return {package: version(package) for package in _VERSIONED_PACKAGES}

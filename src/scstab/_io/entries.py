@@ -1,6 +1,8 @@
 """Find a result's entry in ``.uns``, and read it in the current format."""
 
 from collections.abc import Sequence
+from functools import reduce
+from operator import getitem
 from typing import Any, NamedTuple
 
 from anndata import AnnData
@@ -15,13 +17,8 @@ from .migrations import migrate_entry
 from .schema import BOOKKEEPING_PARAMS, REQUIRED_KEYS, format_default_key, format_snc_key
 from .slots import check_anndata, get_recorded_params, read_codes, read_setting
 
-_TOOLS = {
-    ResultType.STABILITY: "stability",
-    ResultType.SNC: "snc",
-    ResultType.SWEEP: "resolution_sweep",
-    ResultType.GRID_SEARCH: "grid_search",
-    ResultType.BOUNDARIES: "boundaries",
-}
+_TOOL_NAMES = {ResultType.SWEEP: "resolution_sweep"}
+"""The tool of each type of result, unless it has the name of the type."""
 
 
 class IncompleteResultError(ValueError):
@@ -48,9 +45,7 @@ def read_entry(adata: AnnData, key: str) -> dict[str, Any]:
     try:
         entry = migrate_entry(adata, key, entry)
         for path in REQUIRED_KEYS[entry["params"]["kind"]]:
-            record = entry
-            for name in path.split("/"):
-                record = record[name]
+            reduce(getitem, path.split("/"), entry)
     except KeyError as error:
         raise IncompleteResultError(key) from error
     return entry
@@ -88,42 +83,33 @@ def find_result_key(
     if key in all_keys:
         return str(key)
     for result_type in result_types:
-        matching = list_matching_keys(adata, key, result_type)
-        if key is not None and format_default_key(key) in matching:
+        keys = list_matching_keys(adata, key, result_type)
+        if key is not None and format_default_key(key) in keys:
             return format_default_key(key)
-        if len(matching) == 1:
-            return matching[0]
-        if matching:
-            raise ValueError(
-                f"There are several results. Pass key=, one of {quote_names(matching)}."
-            )
+        if len(keys) == 1:
+            return keys[0]
+        if keys:
+            raise ValueError(f"There are several results. Pass key=, one of {quote_names(keys)}.")
     if all_keys:
         raise ValueError(
             f"There is no result for {key!r}. Pass key=, one of {quote_names(all_keys)}."
         )
-    tools = " or ".join(f"scstab.tl.{_TOOLS[result_type]}" for result_type in result_types)
+    tools = " or ".join(f"scstab.tl.{_TOOL_NAMES.get(kind, kind)}" for kind in result_types)
     raise ValueError(f"This AnnData has no {' or '.join(result_types)} result. Run {tools} first.")
 
 
 def list_matching_keys(adata: AnnData, key: str | None, result_type: ResultType) -> list[str]:
-    """Return the results of ``result_type`` that ``key`` may stand for."""
+    """Return the result ``key``, or those that scored that name, or else its partition."""
     keys = list_result_keys(adata, result_type)
     if key is None or key in keys:
         return keys if key is None else [key]
-    return _match_subject(adata, keys, key)
-
-
-def _match_subject(adata: AnnData, keys: list[str], name: str) -> list[str]:
-    """Return the ``keys`` that scored ``name`` or, failing that, a column with its partition."""
-    params = {key: get_recorded_params(adata, key) for key in keys}
+    params = {name: get_recorded_params(adata, name) for name in keys}
     named = [
-        key
-        for key in keys
-        if key == format_snc_key(name) or read_setting(params[key], "reference") == name
+        name
+        for name in params
+        if name == format_snc_key(key) or read_setting(params[name], "reference") == key
     ]
-    if named or (codes := read_codes(adata, name)) is None:
+    if named or (codes := read_codes(adata, key)) is None:
         return named
-    digest = compute_digest(codes)
-    return [
-        key for key in keys if read_setting(params[key].get("fingerprints", {}), "scored") == digest
-    ]
+    scored = {name: read_setting(params[name].get("fingerprints", {}), "scored") for name in params}
+    return [name for name in params if scored[name] == compute_digest(codes)]

@@ -13,13 +13,7 @@ from .._core.staleness import Staleness
 from .._runs.reference import Preprocessing
 from ..stages import Input
 from .layout import list_managed_slots
-from .slots import (
-    find_representation,
-    has_matrix,
-    read_adjacency,
-    read_column,
-    read_setting,
-)
+from .slots import find_representation, list_matrices, read_adjacency, read_column, read_setting
 
 type Fingerprints = Mapping[str, Any]
 
@@ -43,14 +37,8 @@ def compute_fingerprints(
     ``runs`` is the fingerprint of the runs that an analysis used.
     """
     fingerprints: dict[str, Any] = {"n_obs": adata.n_obs}
-    names_by_part = {
-        "labels": labels,
-        "values": values,
-        "graphs": graphs,
-        "representations": representations,
-    }
-    for part, names in names_by_part.items():
-        digest_entry = _DIGEST_FUNCTIONS[part]
+    parts = zip(_DIGEST_FUNCTIONS.items(), (labels, values, graphs, representations), strict=True)
+    for (part, digest_entry), names in parts:
         digests = {name: digest_entry(adata, name) for name in sorted(filter(None, set(names)))}
         if existing := {name: digest for name, digest in digests.items() if digest}:
             # Two lists, because a name may contain a slash, and a stored key may not.
@@ -78,10 +66,8 @@ def check_staleness(
     def list_changed(part: str) -> tuple[str, ...]:
         record = stored.get(part, {})
         pairs = zip(map(str, record.get("names", ())), record.get("digests", ()), strict=False)
-        digest_entry = _DIGEST_FUNCTIONS[part]
-        return tuple(
-            name for name, digest in pairs if digest_entry(adata, name) not in ("", digest)
-        )
+        compute = _DIGEST_FUNCTIONS[part]
+        return tuple(name for name, digest in pairs if compute(adata, name) not in ("", digest))
 
     return Staleness(
         labels=tuple(dict.fromkeys(list_changed("labels") + list_changed("values"))),
@@ -98,21 +84,12 @@ def digest_preprocessing_inputs(adata: AnnData, preprocessing: Preprocessing) ->
     the columns and representations, since a new one may allow its inference.
     """
     rows = np.unique(np.linspace(0, adata.n_obs - 1, _SAMPLED_CELL_COUNT).astype(int))
-    matrices: dict[str, Any] = {
-        f"layer {name}": adata.layers[name] for name in adata.layers if name
-    }
-    matrices |= {"X": adata.X} if has_matrix(adata) else {}
-    matrices |= {} if adata.raw is None else {"raw": adata.raw.X}
     parts: list[Any] = []
-    for name, matrix in sorted(matrices.items()):
-        sample = load_into_memory(matrix[rows, :])
-        if sample.dtype.kind in "fiu":
-            parts += [name, np.asarray(load_dense(sample), np.float32)]
+    for source, matrix in sorted(list_matrices(adata).items(), key=lambda item: item[0].slot):
+        if (sample := load_dense(matrix[rows, :])).dtype.kind in "fiu":
+            parts += [source.slot, sample.astype(np.float32, copy=False)]
     var = load_into_memory(adata.var)
-    parts += [
-        str(var.index.tolist()),
-        var.select_dtypes(bool).to_numpy(bool, na_value=False),
-    ]
+    parts += [str(var.index.tolist()), var.select_dtypes(bool).to_numpy(bool, na_value=False)]
     loadings = (load_dense(adata.varm[key]) for key in sorted(adata.varm))
     parts += [values.astype(np.float32) for values in loadings if values.dtype.kind == "f"]
     for name in preprocessing.stages.list_columns():

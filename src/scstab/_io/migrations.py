@@ -27,17 +27,10 @@ from .._results.recovery import classify_outcomes
 from ..metrics._contingency import ContingencyTable
 from ..stages._pipeline import Pipeline
 from ..stages._serialization import UnavailableStage, encode_pipeline
+from . import schema
 from .fingerprints import compute_fingerprints
 from .layout import get_result_types
-from .schema import (
-    FORMAT_VERSION,
-    REFERENCE_PARTITION,
-    REFERENCES_KEY,
-    format_partitions_key,
-    format_reference_column,
-    format_run_column,
-    format_score_key,
-)
+from .schema import FORMAT_VERSION, REFERENCES_KEY, format_reference_column, format_run_column
 from .slots import (
     find_representation,
     get_recorded_params,
@@ -75,9 +68,8 @@ _V2_SWEEP_REASONS = {
 
 
 def migrate_entry(adata: AnnData, key: str, entry: _Record) -> _Record:
-    version, result_type = (
-        read_setting(entry["params"], name) for name in ("format_version", "kind")
-    )
+    params = entry["params"]
+    version, result_type = read_setting(params, "format_version"), read_setting(params, "kind")
     if version > FORMAT_VERSION:
         raise ValueError(
             f"uns[{key!r}] has format version {version}, and this scstab reads up to version "
@@ -108,7 +100,7 @@ def migrate_reference(adata: AnnData, name: str, record: _Record) -> _Record:
         parents = encode_labels(read_column(adata, restriction["key"]))
         labels = encode_labels(read_column(adata, name))
         codes = labels.restrict(parents.isin(restriction["categories"])).codes
-    fingerprints = _convert_v1_fingerprint(adata, name, codes, record, adata.n_obs)
+    fingerprints = _convert_v1_fingerprint(adata, name, codes, record)
     return _rename_v2_keys(record | {"fingerprints": fingerprints})
 
 
@@ -164,7 +156,7 @@ def _rename_v2_keys(record: _Record) -> _Record:
 
 def _migrate_v2_stability(adata: AnnData, key: str, entry: _Record) -> _Record:
     """Measure ``joins_partner``. A run whose partition was changed keeps its stored verdict."""
-    stored_partitions = load_into_memory(adata.obsm.get(format_partitions_key(key), {}))
+    stored_partitions = load_into_memory(adata.obsm.get(schema.format_partitions_key(key), {}))
 
     def read_partition(column: str, name: str) -> Labels | None:
         if name in stored_partitions:
@@ -172,7 +164,7 @@ def _migrate_v2_stability(adata: AnnData, key: str, entry: _Record) -> _Record:
         return encode_labels(read_column(adata, column)) if column in adata.obs.columns else None
 
     matches = entry["clusters"].assign(joins_partner=entry["clusters"]["fate"] == "merged")
-    labels = read_partition(format_reference_column(key), REFERENCE_PARTITION)
+    labels = read_partition(format_reference_column(key), schema.REFERENCE_PARTITION)
     counts = ["n_lost", "n_gained"]
     for run, rows in matches.groupby("run", observed=True):
         if labels is None or not (partition := read_partition(format_run_column(key, run), run)):
@@ -221,9 +213,8 @@ def _migrate_v2_markers(markers: _Record) -> _Record:
 def _migrate_v1_stability(adata: AnnData, key: str, entry: _Record) -> _Record:
     params, runs, matches = entry["params"], entry["runs"], entry["clusters"]
     scored = read_codes(adata, format_reference_column(key))
-    fingerprints = _convert_v1_fingerprint(
-        adata, params["reference"], scored, params, params["n_cells"]
-    )
+    fingerprints = _convert_v1_fingerprint(adata, params["reference"], scored, params)
+    fingerprints |= {"n_obs": params["n_cells"], "scored": params["labels_fingerprint"]}
     sizes = matches.groupby("cluster", observed=False)["size"].max()
     if scored is not None and compute_digest(scored) == params["labels_fingerprint"]:
         labels = encode_labels(read_column(adata, format_reference_column(key)))
@@ -233,7 +224,7 @@ def _migrate_v1_stability(adata: AnnData, key: str, entry: _Record) -> _Record:
     full_sizes = sizes.to_numpy()[matches["cluster"].cat.codes]
     controls = [f"{CONTROL}_stored_graph", CONTROL, *runs["control"]]
     added_params = {
-        "fingerprints": fingerprints | {"scored": params["labels_fingerprint"]},
+        "fingerprints": fingerprints,
         "baseline": next((name for name in controls if name in set(runs["perturbation"])), ""),
         "sizes": sizes.to_numpy(),
         "store": "obs",
@@ -260,8 +251,7 @@ def _migrate_v1_sweep(adata: AnnData, _: str, entry: _Record) -> _Record:
     name = next((name for name in entry["table"].index if _matches_saved_labels(adata, name)), None)
     if name is not None and adata.n_obs == params["n_obs"]:
         record = load_into_memory(adata.uns[REFERENCES_KEY][name])
-        codes = read_codes(adata, name)
-        fingerprints = _convert_v1_fingerprint(adata, name, codes, record, adata.n_obs)
+        fingerprints = _convert_v1_fingerprint(adata, name, read_codes(adata, name), record)
     return entry | {"params": params | {"fingerprints": fingerprints}}
 
 
@@ -273,13 +263,12 @@ _V1_MIGRATIONS = {
 
 
 def _convert_v1_fingerprint(
-    adata: AnnData, name: str, codes: np.ndarray | None, record: Mapping[str, Any], n_obs: int
+    adata: AnnData, name: str, codes: np.ndarray | None, record: Mapping[str, Any]
 ) -> _Record:
     """Return the current fingerprints if the version 1 fingerprint matches, else invalid ones."""
     recipe = record.get("recipe", {})
     obsp, use_rep, n_pcs = (read_setting(recipe, key) for key in ("obsp", "use_rep", "n_pcs"))
     fingerprints = compute_fingerprints(adata, graphs=[obsp], representations=[use_rep])
-    fingerprints["n_obs"] = n_obs
     is_input_missing = (obsp and "graphs" not in fingerprints) or (
         use_rep and "representations" not in fingerprints
     )
@@ -311,7 +300,7 @@ def list_intact_partitions(adata: AnnData, key: str) -> list[str]:
     scored = read_codes(adata, format_reference_column(key))
     if scored is None:
         return []
-    scores = load_into_memory(adata.obsm.get(format_score_key(key, "ecs"), {}))
+    scores = load_into_memory(adata.obsm.get(schema.format_score_key(key, "ecs"), {}))
     columns = {format_run_column(key, run): scores[run].to_numpy() for run in scores}
     return [format_reference_column(key)] + [
         name
@@ -323,11 +312,8 @@ def list_intact_partitions(adata: AnnData, key: str) -> list[str]:
 def list_unedited_columns(adata: AnnData, key: str, names: list[str]) -> list[str]:
     """For a result without snapshots, return the ``names`` that agree with the rest of it."""
     if get_result_types(adata)[key] == ResultType.SWEEP:
-        return [
-            name
-            for name in names
-            if _matches_saved_labels(adata, name) and _has_numbered_labels(adata, name)
-        ]
+        numbered = (name for name in names if _has_numbered_labels(adata, name))
+        return [name for name in numbered if _matches_saved_labels(adata, name)]
     runs = adata.uns.get(key, {}).get("runs")
     external_runs = [] if runs is None else runs.index[runs["engine"] == EXTERNAL_ENGINE]
     may_have_names = {format_reference_column(key)}
@@ -353,7 +339,7 @@ def _matches_saved_labels(adata: AnnData, name: str) -> bool:
 
 
 def _has_numbered_labels(adata: AnnData, name: str) -> bool:
-    return all(label.isdecimal() for label in encode_labels(read_column(adata, name)).names)
+    return encode_labels(read_column(adata, name)).is_numbered()
 
 
 def _explains_scores(scored: np.ndarray, codes: np.ndarray | None, scores: np.ndarray) -> bool:

@@ -57,26 +57,21 @@ def list_reference_columns(adata: AnnData) -> set[str]:
 
 def _list_unchanged_columns(adata: AnnData, key: str) -> list[str]:
     names = [name for name in list_result_slots(adata, key)["obs"] if name in adata.obs.columns]
+    obs = {name: read_column(adata, name) for name in names}
     if (snapshot_key := format_snapshot_key(key)) in adata.obsm:
         snapshots = load_into_memory(adata.obsm[snapshot_key])
-        return [
-            name
-            for name in names
-            if name in snapshots and have_equal_values(read_column(adata, name), snapshots[name])
-        ]
+        names = [name for name in names if name in snapshots]
+        return [name for name in names if have_equal_values(obs[name], snapshots[name])]
     # Users clear .obsm to shrink a file. The digests still apply while the cells are unchanged.
     if "digests" in (params := get_recorded_params(adata, key)):
         digests = set(load_into_memory(params["digests"]))
-        return [
-            name
-            for name in names
-            if compute_column_digest(name, read_column(adata, name)) in digests
-        ]
+        return [name for name in names if compute_column_digest(name, obs[name]) in digests]
     return list_unedited_columns(adata, key, names) if names else []
 
 
-def have_equal_values(first: Any, second: Any) -> bool:
-    return compute_column_digest("", first) == compute_column_digest("", second)
+def have_equal_values(first: pd.Series, second: pd.Series) -> bool:
+    is_identical = first.array.equals(second.array)  # much faster than the digests
+    return is_identical or compute_column_digest("", first) == compute_column_digest("", second)
 
 
 def compute_column_digest(name: str, values: Any) -> str:

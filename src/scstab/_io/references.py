@@ -1,6 +1,6 @@
 """Store and load checked recipes, in ``uns["scstab_references"]``."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -16,24 +16,16 @@ from .._reference.steps import exclude_edited_cells
 from .._runs.reference import Preprocessing, Reference, Step
 from ..stages._clustering import CLUSTERING_PARAMETERS
 from ..stages._serialization import UnavailableStage, decode_pipeline, encode_pipeline
+from . import schema
 from .fingerprints import Fingerprints, check_staleness, compute_fingerprints
 from .migrations import migrate_reference
-from .schema import (
-    ORIGIN_FIELDS,
-    PREPROCESSING_FIELDS,
-    REFERENCE_FIELDS,
-    REFERENCES_KEY,
-    STEP_FIELDS,
-    decode_fields,
-    encode_fields,
-    escape_key,
-)
+from .schema import REFERENCES_KEY, decode_fields, encode_fields, escape_key
 from .slots import find_representation, get_recorded_params, read_column, read_setting
 
 
 def encode_reference(reference: Reference) -> dict[str, Any]:
-    record = encode_fields(reference, REFERENCE_FIELDS)
-    record |= encode_fields(reference.preprocessing, PREPROCESSING_FIELDS)
+    record = encode_fields(reference, schema.REFERENCE_FIELDS)
+    record |= encode_fields(reference.preprocessing, schema.PREPROCESSING_FIELDS)
     if reference.parameters:
         rows = {escape_key(name): row for name, row in reference.list_recipe_rows().items()}
         record["recipe"] = {name: row.value for name, row in rows.items()}
@@ -42,7 +34,7 @@ def encode_reference(reference: Reference) -> dict[str, Any]:
     if reference.origin != LabelOrigin():
         record["origin"] = {
             key: list(value) if isinstance(value, tuple) else value
-            for key, value in encode_fields(reference.origin, ORIGIN_FIELDS).items()
+            for key, value in encode_fields(reference.origin, schema.ORIGIN_FIELDS).items()
             if value
         }
     if reference.restrict_to is not None:
@@ -51,7 +43,7 @@ def encode_reference(reference: Reference) -> dict[str, Any]:
     if reference.steps:
         record["steps"] = {
             str(index): encode_reference(step.reference)
-            | encode_fields(step, STEP_FIELDS)
+            | encode_fields(step, schema.STEP_FIELDS)
             | {"name": step.reference.name}
             for index, step in enumerate(reference.steps)
         }
@@ -65,24 +57,23 @@ def decode_reference(name: str, labels: Labels, record: Mapping[str, Any]) -> Re
         for parameter, source in record.get("recipe_source", {}).items()
         if parameter in values and parameter in CLUSTERING_PARAMETERS
     }
-    restrict_to = None
-    if restriction := record.get("restrict_to"):
-        restrict_to = restriction["key"], list(map(str, restriction["categories"]))
     settings = {key: read_setting(record, key) for key in record}
-    fields = decode_fields(settings, REFERENCE_FIELDS)
+    fields = decode_fields(settings, schema.REFERENCE_FIELDS)
+    if restriction := record.get("restrict_to"):
+        fields["restrict_to"] = restriction["key"], list(map(str, restriction["categories"]))
     pipeline = decode_pipeline(settings.get("pipeline", "{}"))
     fields["preprocessing"] = Preprocessing(
-        pipeline.preprocessing, **decode_fields(settings, PREPROCESSING_FIELDS)
+        pipeline.preprocessing, **decode_fields(settings, schema.PREPROCESSING_FIELDS)
     )
     if any(isinstance(stage, UnavailableStage) for stage in pipeline.clustering.values()):
         fields["custom_clustering"] = pipeline.clustering
-    origin = decode_fields(record.get("origin", {}), ORIGIN_FIELDS)
+    origin = decode_fields(record.get("origin", {}), schema.ORIGIN_FIELDS)
     for key, value in origin.items():
         origin[key] = tuple(map(str, value)) if np.ndim(value) else read_setting(origin, key)
     fields["origin"] = LabelOrigin(**origin)
     step_records = record.get("steps", {})
     steps = tuple(_decode_step(step_records[key], labels) for key in sorted(step_records, key=int))
-    return Reference(name, labels, parameters, restrict_to=restrict_to, steps=steps, **fields)
+    return Reference(name, labels, parameters, steps=steps, **fields)
 
 
 def _decode_step(record: Mapping[str, Any], final_labels: Labels) -> Step:
@@ -91,7 +82,7 @@ def _decode_step(record: Mapping[str, Any], final_labels: Labels) -> Step:
     if "codes" in record:
         names = list(map(str, record["names"]))
         labels = encode_labels(pd.Categorical.from_codes(record["codes"], names))
-    fields = decode_fields({key: read_setting(record, key) for key in STEP_FIELDS}, STEP_FIELDS)
+    fields = {attribute: read_setting(record, key) for key, attribute in schema.STEP_FIELDS.items()}
     reference = decode_reference(record["name"], labels, record)
     return Step(reference, object_record=record.get("object"), **fields)
 
@@ -132,84 +123,74 @@ def fingerprint_inputs(
 
 
 def _format_clustering_record(adata: AnnData, name: str) -> str:
-    params = get_recorded_params(adata, name)
-    return str(
-        [read_setting(params, key) for key in ("resolution", "random_state", "n_iterations")]
-    )
+    params, keys = get_recorded_params(adata, name), ("resolution", "random_state", "n_iterations")
+    return str([read_setting(params, key) for key in keys])
 
 
-def _read_saved_record(adata: AnnData, name: str) -> dict[str, Any] | None:
+def _read_saved_record(adata: AnnData, name: str) -> dict[str, Any]:
     record = load_into_memory(adata.uns.get(REFERENCES_KEY, {}).get(escape_key(name), {}))
-    if not {"labels_fingerprint", "reproduced"} <= record.keys():
-        return None
-    return migrate_reference(adata, name, record)
+    is_complete = {"labels_fingerprint", "reproduced"} <= record.keys()
+    return migrate_reference(adata, name, record) if is_complete else {}
 
 
 def load_reference(adata: AnnData, name: str, labels: Labels) -> Reference | None:
     """Return what was saved for ``labels`` under ``name``, even if its inputs have changed."""
-    if (record := _read_saved_record(adata, name)) is None:
-        return None
-    if any(len(step.get("codes", ())) != adata.n_obs for step in record.get("steps", {}).values()):
-        return None
-    saved = decode_reference(name, labels, record)
-    for candidate in _iterate_restricted_labels(adata, saved, record):
-        if compute_digest(candidate.codes) == record["labels_fingerprint"]:
-            return replace(saved, labels=candidate)
-    return None
-
-
-def load_stated_steps(adata: AnnData, name: str, labels: Labels) -> tuple[Step, ...]:
-    """Return the steps that were stated for ``name``, even if its labels or cells have changed."""
-    record = _read_saved_record(adata, name)
-    saved = record and decode_reference(name, labels, record)
-    if not (saved and saved.is_stated):
-        return ()
-    return (
-        saved.steps if saved.origin.clustering == "stored" and not saved.origin.alternatives else ()
-    )
-
-
-def _iterate_restricted_labels(
-    adata: AnnData, saved: Reference, record: Mapping[str, Any]
-) -> Iterator[Labels]:
-    """Yield the labels as they may have been scored: restricted by codes, then by parent names."""
-    if saved.restrict_to is None:
-        yield exclude_edited_cells(saved).labels if saved.origin.edited_cell_count else saved.labels
-        return
-    yield saved.labels.restrict(np.isin(saved.labels.codes, record["restrict_to"].get("codes", [])))
-    column, categories = saved.restrict_to
-    if column in adata.obs.columns:
-        yield saved.labels.restrict(encode_labels(read_column(adata, column)).isin(categories))
+    return _match_record(adata, name, labels, _read_saved_record(adata, name))
 
 
 def load_current_reference(adata: AnnData, name: str, labels: Labels) -> Reference | None:
     """Return what was saved for ``labels`` under ``name``, unless its inputs have changed."""
-    saved, record = load_reference(adata, name, labels), _read_saved_record(adata, name)
-    if saved is None or record is None:
+    record = _read_saved_record(adata, name)
+    if (saved := _match_record(adata, name, labels, record)) is None:
         return None
-    staleness = check_staleness(adata, record["fingerprints"])
-    is_stale = saved.is_affected_by(staleness) or _is_input_missing(adata, saved)
-    clustering_record = _format_clustering_record(adata, name)
-    is_reclustered = record.get("recorded", clustering_record) != clustering_record
-    return None if is_stale or is_reclustered else saved
-
-
-def _is_input_missing(adata: AnnData, reference: Reference) -> bool:
-    recipes = [stored.recipe for stored in reference.list_stored_references()]
-    return not set(reference.list_columns()) <= set(adata.obs.columns) or any(
+    recipes = [stored.recipe for stored in saved.list_stored_references()]
+    is_input_missing = not set(saved.list_columns()) <= set(adata.obs.columns) or any(
         (recipe.obsp and recipe.obsp not in adata.obsp)
         or (recipe.use_rep and find_representation(adata, recipe.use_rep) is None)
         for recipe in recipes
     )
+    is_reclustered = record.get("recorded") not in (None, _format_clustering_record(adata, name))
+    is_stale = saved.is_affected_by(check_staleness(adata, record["fingerprints"]))
+    return None if is_input_missing or is_reclustered or is_stale else saved
 
 
 def load_equivalent_references(adata: AnnData, name: str, labels: Labels) -> list[Reference]:
     """Return the current references that are saved for the same partition under other names."""
     digest = compute_digest(labels.codes)
-    other_names = [
-        other_name
-        for other_name, record in adata.uns.get(REFERENCES_KEY, {}).items()
-        if other_name != escape_key(name) and read_setting(record, "labels_fingerprint") == digest
+    return [
+        reference
+        for key, record in adata.uns.get(REFERENCES_KEY, {}).items()
+        if key != escape_key(name) and read_setting(record, "labels_fingerprint") == digest
+        if (reference := load_current_reference(adata, key, labels))
     ]
-    references = (load_current_reference(adata, other_name, labels) for other_name in other_names)
-    return [reference for reference in references if reference is not None]
+
+
+def load_stated_steps(adata: AnnData, name: str, labels: Labels) -> tuple[Step, ...]:
+    """Return the steps that were stated for ``name``, even if its labels or cells have changed."""
+    if not (record := _read_saved_record(adata, name)):
+        return ()
+    saved = decode_reference(name, labels, record)
+    is_certain = saved.origin.clustering == "stored" and not saved.origin.alternatives
+    return saved.steps if saved.is_stated and is_certain else ()
+
+
+def _match_record(
+    adata: AnnData, name: str, labels: Labels, record: Mapping[str, Any]
+) -> Reference | None:
+    """Return the reference of ``record`` if ``labels``, or the part that it scored, are its own."""
+    steps = record.get("steps", {}).values()
+    if not record or any(len(step.get("codes", ())) != adata.n_obs for step in steps):
+        return None
+    saved = decode_reference(name, labels, record)
+    if saved.restrict_to is None:
+        options = [exclude_edited_cells(saved).labels if saved.origin.edited_cell_count else labels]
+    else:
+        (column, categories), codes = saved.restrict_to, record["restrict_to"].get("codes", [])
+        options = [labels.restrict(np.isin(labels.codes, codes))]
+        if column in adata.obs.columns:
+            parent = encode_labels(read_column(adata, column))
+            options.append(labels.restrict(parent.isin(categories)))
+    for option in options:
+        if compute_digest(option.codes) == record["labels_fingerprint"]:
+            return replace(saved, labels=option)
+    return None

@@ -1,6 +1,6 @@
-"""Read a stored stability result into a ``Result``."""
+"""Read a stability result from an AnnData into a ``Result``, and write one."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,26 +11,28 @@ from anndata import AnnData
 from .._core.arrays import compute_digest, load_into_memory
 from .._core.labels import Labels, encode_labels
 from .._core.staleness import Staleness
-from .._core.states import CELL_SCORES, ResultType
+from .._core.states import CELL_SCORES, ResultType, Store
+from .._results.recovery import MIN_JACCARD
 from .._results.result import PerturbationInfo, Result
+from .._results.resume import list_alternative_representations
+from .._results.tables import compute_assignments
+from .._runs.reference import Reference
+from . import schema
+from .commit import check_slots_free, commit_result
 from .entries import IncompleteResultError, read_entry
 from .fingerprints import Fingerprints, check_staleness
 from .layout import list_result_keys
 from .ownership import read_column_snapshots
-from .references import decode_reference
-from .schema import (
-    ANALYSIS_KEYS,
-    ASSIGNMENT_COLUMNS,
-    PERTURBATION_FIELDS,
-    REFERENCE_PARTITION,
-    decode_fields,
-    format_column,
-    format_partitions_key,
-    format_reference_column,
-    format_run_column,
-    format_score_key,
+from .references import (
+    decode_reference,
+    encode_reference,
+    encode_saved_reference,
+    fingerprint_inputs,
 )
-from .slots import read_column, read_setting
+from .schema import format_column, format_reference_column, format_run_column, format_score_key
+from .slots import get_recorded_params, read_column, read_setting
+
+STORES = tuple(Store)
 
 
 def read_previous_result(adata: AnnData, key: str) -> Result | None:
@@ -70,7 +72,7 @@ def read_result(adata: AnnData, key: str) -> Result:
         },
         scores=_read_cell_scores(adata, key),
         perturbation_info={
-            name: PerturbationInfo(**decode_fields(record, PERTURBATION_FIELDS))
+            name: PerturbationInfo(**schema.decode_fields(record, schema.PERTURBATION_FIELDS))
             for name, record in params["perturbations"].items()
         },
         skipped=params.get("skipped", {}),
@@ -98,8 +100,9 @@ def check_analysis_staleness(adata: AnnData, result: Result, stored: Fingerprint
 def _read_columns(adata: AnnData, key: str) -> dict[str, pd.Series]:
     """Return the per-cell columns under their ``.obs`` names, whichever slot stores them."""
     columns = read_column_snapshots(adata, key)
-    for run, values in load_into_memory(adata.obsm.get(format_partitions_key(key), {})).items():
-        is_reference = run == REFERENCE_PARTITION
+    partitions = load_into_memory(adata.obsm.get(schema.format_partitions_key(key), {}))
+    for run, values in partitions.items():
+        is_reference = run == schema.REFERENCE_PARTITION
         name = format_reference_column(key) if is_reference else format_run_column(key, run)
         columns[name] = values
     return columns
@@ -128,7 +131,8 @@ def _read_cell_scores(adata: AnnData, key: str) -> dict[str, dict[str, np.ndarra
 def _read_assignments(
     key: str, columns: Mapping[str, pd.Series], current_names: Mapping[str, str], labels: Labels
 ) -> pd.DataFrame | None:
-    confidence, alternative = (columns.get(format_column(key, name)) for name in ASSIGNMENT_COLUMNS)
+    names = (format_column(key, name) for name in schema.ASSIGNMENT_COLUMNS)
+    confidence, alternative = map(columns.get, names)
     if confidence is None or alternative is None:
         return None
     alternative = _rename_clusters(alternative.astype("category"), current_names, labels)
@@ -141,7 +145,7 @@ def _select_analyses(entry: Mapping[str, Any], labels: Labels) -> dict[str, Mapp
     return {
         name: part
         for name, part in entry.items()
-        if isinstance(part, Mapping) and ANALYSIS_KEYS.keys() <= part.keys()
+        if isinstance(part, Mapping) and schema.ANALYSIS_KEYS.issubset(part)
         if "annotation" in part["params"] or read_setting(part, "partition") in digests
     }
 
@@ -175,3 +179,94 @@ def _rename_clusters(
     order = dict.fromkeys([*(name for name in labels.order if name in names), *names])
     renamed = clusters.array.rename_categories(current_names)
     return renamed.set_categories(pd.Index(list(order), dtype="str"))
+
+
+def resolve_store(adata: AnnData, key: str, store: str | None) -> str:
+    """Return ``store``, or else the slot that ``key`` has used so far, or else ``"obs"``."""
+    return store or read_setting(get_recorded_params(adata, key), "store") or Store.OBS
+
+
+def check_result_slots_free(
+    adata: AnnData, key: str, perturbations: Iterable[str], runs: Iterable[str], store: str | None
+) -> None:
+    """Raise, before any work, the error that ``save_result`` would raise for an occupied slot."""
+    columns = [format_score_key(key, score) for score in CELL_SCORES]
+    columns += [format_column(key, name) for name in (*perturbations, *schema.ASSIGNMENT_COLUMNS)]
+    if resolve_store(adata, key, store) == Store.OBS:
+        columns += [format_reference_column(key), *(format_run_column(key, run) for run in runs)]
+    check_slots_free(adata, key, ResultType.STABILITY, columns, schema.list_obsm_keys(key))
+
+
+def save_result(
+    adata: AnnData,
+    result: Result,
+    added_perturbations: Collection[str],
+    store: str | None,
+    checked_reference: Reference | None,
+    *,
+    copy: bool,
+) -> AnnData | None:
+    """Replace the stored result. ``checked_reference`` is saved, so the next call can reuse it."""
+    key, obs, partitions = result.key, _build_score_columns(result), dict(result.partitions)
+    if (resolved_store := resolve_store(adata, key, store)) == Store.OBS:
+        obs[format_reference_column(key)] = result.labels.to_categorical()
+        requested_runs = result.list_runs(*(result.perturbations if store else added_perturbations))
+        for run in result.list_runs(*result.perturbations):
+            # A column that the user deleted is not written again.
+            if (name := format_run_column(key, run)) in adata.obs.columns or run in requested_runs:
+                obs[name] = partitions.pop(run)
+    else:
+        partitions[schema.REFERENCE_PARTITION] = result.labels.to_categorical()
+    obsm = {
+        format_score_key(key, score): _build_score_table(result, score, adata.obs_names)
+        for score in CELL_SCORES
+    }
+    if partitions:
+        obsm[schema.format_partitions_key(key)] = pd.DataFrame(partitions, adata.obs_names)
+
+    alternatives = list_alternative_representations(result, *result.perturbations)
+    columns = [column for info in result.perturbation_info.values() for column in info.columns]
+    fingerprints = fingerprint_inputs(adata, result.reference, *alternatives, columns=columns)
+    fingerprints["scored"] = compute_digest(result.labels.codes)
+    references = {}
+    if checked_reference is not None:
+        record = encode_saved_reference(adata, checked_reference, fingerprints)
+        references[checked_reference.name] = record
+    entry = _build_entry(result, resolved_store)
+    return commit_result(
+        adata, key, ResultType.STABILITY, entry, fingerprints, obs, obsm, references, copy=copy
+    )
+
+
+def _build_score_columns(result: Result) -> dict[str, Any]:
+    key, columns = result.key, {}
+    for score in CELL_SCORES:
+        means = {name: result.compute_cell_means(score, name) for name in result.perturbations}
+        columns[format_score_key(key, score)] = np.fmin.reduce(list(means.values()))
+        if score == "rand":
+            columns |= {format_column(key, name): values for name, values in means.items()}
+    assignments = compute_assignments(result)
+    return columns | {format_column(key, name): assignments[name].values for name in assignments}
+
+
+def _build_score_table(result: Result, score: str, obs_names: pd.Index) -> pd.DataFrame:
+    scores_by_run = np.stack([result.get_cell_scores(score, run) for run in result.runs.index])
+    return pd.DataFrame(scores_by_run.T, obs_names, list(result.runs.index), copy=False)
+
+
+def _build_entry(result: Result, store: str) -> dict[str, Any]:
+    params = {
+        "reference": result.reference_name,
+        **encode_reference(result.reference),
+        "perturbations": {
+            name: schema.encode_fields(info, schema.PERTURBATION_FIELDS)
+            for name, info in result.perturbation_info.items()
+        },
+        "skipped": dict(result.skipped),
+        "seed_control": result.seed_control,
+        "n_cells": len(result.labels.codes),
+        "sizes": np.array([result.sizes[name] for name in result.labels.order]),
+        "min_jaccard": MIN_JACCARD,
+        "store": store,
+    }
+    return {**result.analyses, "runs": result.runs, "clusters": result.matches, "params": params}

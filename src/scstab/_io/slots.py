@@ -1,7 +1,7 @@
 """Read single entries of an AnnData, whether it is in memory, a view, backed or lazy."""
 
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
@@ -12,16 +12,30 @@ from .._core.arrays import load_into_memory
 from .._core.labels import encode_labels
 
 
+class ExpressionSource(NamedTuple):
+    """A matrix of cells × genes: a layer, ``.raw`` or ``.X``."""
+
+    layer: str | None
+    use_raw: bool
+
+    def __str__(self) -> str:
+        return ".raw" if self.use_raw else ".X" if self.layer is None else f"layers[{self.layer!r}]"
+
+    @property
+    def slot(self) -> str:
+        """Its name in an ``Input`` stage."""
+        return "raw.X" if self.use_raw else "X" if self.layer is None else f"layers.{self.layer}"
+
+
 def check_anndata(adata: object) -> None:
-    if isinstance(adata, AnnData):
-        return
-    if hasattr(adata, "mod"):
+    if type(adata).__name__ == "MuData":
         raise TypeError(
             "scstab works on an AnnData, not on a MuData. Pass one modality, mdata['rna'], or "
             "convert a joint clustering: anndata.AnnData(obs=mdata.obs, obsp=dict(mdata.obsp), "
             "uns=dict(mdata.uns))."
         )
-    raise TypeError(f"adata must be an AnnData, not {type(adata).__name__}.")
+    if not isinstance(adata, AnnData):
+        raise TypeError(f"adata must be an AnnData, not {type(adata).__name__}.")
 
 
 def read_column(adata: AnnData, name: str) -> pd.Series:
@@ -41,6 +55,16 @@ def read_adjacency(adata: AnnData, key: str) -> sparse.csr_matrix:
 
 def has_matrix(adata: AnnData) -> bool:
     return adata.n_vars > 0 and ("X" in adata.file if adata.isbacked else adata.X is not None)
+
+
+def list_matrices(adata: AnnData) -> dict[ExpressionSource, Any]:
+    """Return each matrix of cells × genes, not yet loaded."""
+    matrices = {ExpressionSource(name, False): adata.layers[name] for name in adata.layers if name}
+    if adata.raw is not None:
+        matrices[ExpressionSource(None, True)] = adata.raw.X
+    if has_matrix(adata):
+        matrices[ExpressionSource(None, False)] = adata.X
+    return matrices
 
 
 def find_representation(adata: AnnData, use_rep: str) -> Any:

@@ -18,8 +18,7 @@ from .._execute.engines import EngineChoice, validate_engine
 from .._execute.runner import ProgressBar
 from .._input.clustering import read_clustering_inputs
 from .._io.commit import check_slots_free, check_writable_adata, validate_key
-from .._io.results import read_previous_result
-from .._io.saving import STORES, check_result_slots_free, save_result
+from .._io.results import STORES, check_result_slots_free, read_previous_result, save_result
 from .._io.schema import ASSIGNMENT_COLUMNS, format_default_key
 from .._results.perturb import RunSettings, assign_unique_run_names, run_perturbations
 from .._results.resume import select_reusable_runs

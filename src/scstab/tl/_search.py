@@ -29,7 +29,7 @@ from .._input.columns import read_labels
 from .._io.commit import check_slots_free, check_writable_adata, validate_key
 from .._io.entries import find_result_key, read_entry, read_user_params
 from .._io.fingerprints import Fingerprints, check_staleness
-from .._io.saving import resolve_store
+from .._io.results import resolve_store
 from .._io.schema import format_partitions_key
 from .._io.slots import read_setting
 from .._reference.context import validate_restriction, validate_stated_parameters

@@ -16,8 +16,7 @@ from .._input.columns import read_labels
 from .._input.partitions import read_partitions
 from .._io.commit import check_writable_adata
 from .._io.references import load_reference, load_stated_steps
-from .._io.results import read_previous_result
-from .._io.saving import save_result
+from .._io.results import read_previous_result, save_result
 from .._reference.steps import infer_steps
 from .._results.result import Result
 from .._results.resume import select_reusable_runs
