@@ -96,8 +96,8 @@ def digest_preprocessing_inputs(adata: AnnData, preprocessing: Preprocessing) ->
         if name in adata.obs.columns and (values := read_column(adata, name)).dtype.kind == "f":
             parts.append(values.to_numpy(np.float64, na_value=np.nan))
         parts.append(_digest_labels(adata, name))
-    if isinstance(source := preprocessing.stages.get("input"), Input) and source.obsm_key:
-        parts.append(_digest_representation(adata, source.obsm_key))
+    if isinstance(stage := preprocessing.stages.get("input"), Input) and stage.obsm_key:
+        parts.append(_digest_representation(adata, stage.obsm_key))
     if preprocessing.fixed_reason:
         managed = list_managed_slots(adata)
         for slot, names in (("obs", adata.obs.columns), ("obsm", adata.obsm)):

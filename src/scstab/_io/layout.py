@@ -84,7 +84,7 @@ def list_result_slots(adata: AnnData, key: str) -> SlotNames:
             slots["obsm"].append(table_key)
         # Nothing records any more whether the user chose a search's partition, so none is managed.
         if result_type not in (ResultType.SWEEP, ResultType.GRID_SEARCH):
-            written = adata.obsm.get(snapshot_key, adata.obs).columns
+            written = getattr(adata.obsm.get(snapshot_key), "columns", adata.obs.columns)
             names = (name for name in adata.obs.columns if name in written)
             slots["obs"] = [name for name in names if f"{name}_".startswith(f"{key}_")]
     return {slot: list(map(str, slots.get(slot, ()))) for slot in schema.SLOTS}

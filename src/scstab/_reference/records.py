@@ -84,15 +84,15 @@ def read_records(inputs: ClusteringInputs, column: str) -> list[Record]:
     convention, algorithm = _identify_tool(inputs, column)
     stored = inputs.read_setting(f"{algorithm}_resolution") if convention is PEGASUS else None
     match = _RESOLUTION_IN_NAME.search(column)
-    if type(stored) in (int, float):
-        resolution, source = stored, Source.RECORDED
+    if isinstance(stored, int | float):
+        resolution, source = float(stored), Source.RECORDED
     elif convention is PHENOGRAPH and algorithm == "louvain":
-        resolution, source = 1, Source.INFERRED  # Its executable has no such parameter.
+        resolution, source = 1.0, Source.INFERRED  # Its executable has no such parameter.
     elif match and (resolution := float(match[1].replace("_", "."))) > 0:
         source = Source.INFERRED
     else:
         return []
-    return guess_records(inputs, column, make_parameters(source, resolution=float(resolution)))
+    return guess_records(inputs, column, make_parameters(source, resolution=resolution))
 
 
 def read_settings(inputs: ClusteringInputs, *columns: str) -> set[tuple[str, float]]:
