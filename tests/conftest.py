@@ -1,3 +1,4 @@
+import gc
 import logging
 import os
 
@@ -19,8 +20,14 @@ matplotlib.use("agg")
 
 def pytest_xdist_setupnodes():
     """Workers occupy every core, so the thread pools of their libraries would only spin."""
-    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"):
         os.environ.setdefault(name, "1")
+
+
+def pytest_collection_finish():
+    """Exclude the imported modules from garbage collection, which would traverse them each time."""
+    gc.collect()
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")

@@ -13,7 +13,7 @@ PAGE_INCHES = 180 / 25.4
 
 
 def render_texts(axes):
-    """Render the figure of ``axes``, and return it with the ``Text`` objects that were drawn."""
+    """Lay out the figure of ``axes``, and return it with the ``Text`` objects that it draws."""
     figure, texts, draw = np.ravel(axes)[0].get_figure(root=True), {}, Text.draw
 
     def record_text(text, renderer):
@@ -22,7 +22,7 @@ def render_texts(axes):
         draw(text, renderer)
 
     with patch.object(Text, "draw", record_text):
-        figure.canvas.draw()
+        figure.draw_without_rendering()
     return figure, list(texts)
 
 

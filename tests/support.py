@@ -1,13 +1,17 @@
 """Shared test data and comparisons. The comparisons are independent of scstab's scoring."""
 
+import importlib
+import inspect
 import os
 import warnings
 from collections.abc import Mapping
 from contextlib import contextmanager
 from functools import cache
 from pathlib import Path
+from unittest.mock import patch
 
 import anndata
+import numba
 import numpy as np
 import pandas as pd
 import pytest
@@ -25,6 +29,34 @@ NO_PROGRESS = {"progress": False}
 def ignore_library_warnings():
     """Wrap set-up calls of other libraries only, so that any warning from scstab fails the test."""
     return warnings.catch_warnings(action="ignore")
+
+
+def import_umap_without_compiling():
+    """Import umap, but compile its layouts and pynndescent only if they are called.
+
+    numba compiles a function with a declared signature at import. In a new environment that takes
+    each process over a minute, for functions that no test calls.
+    """
+    njit = numba.njit
+
+    def compile_on_first_call(*arguments, **options):
+        if not arguments or inspect.isfunction(arguments[0]):
+            return njit(*arguments, **options)
+
+        def decorate(function):
+            is_unused = function.__module__.startswith(("pynndescent", "umap.label_prop"))
+            if is_unused or options.get("parallel"):
+                # Without its signature the function must not enter the library's disk cache.
+                return njit(**options | {"cache": False})(function)
+            return njit(*arguments, **options)(function)
+
+        return decorate
+
+    with ignore_library_warnings(), patch.object(numba, "njit", compile_on_first_call):
+        importlib.import_module("umap")
+
+
+import_umap_without_compiling()
 
 
 def get_data_path(name):
@@ -71,11 +103,11 @@ def _load_clustered_dataset(name):
     representations = {
         "synovium_harmony": A.obsm["X_pca_harmony"],
         "melanoma_16k": A.obsm["X_pca"],
-        "cytof_160k": A.X,
     }
     if name not in representations:
         preprocess(adata)
-    return add_leiden(add_neighbors(adata, use=representations.get(name)))
+    # From 8,192 cells scanpy's default is pynndescent, which takes minutes to compile.
+    return add_leiden(add_neighbors(adata, use=representations.get(name), transformer="sklearn"))
 
 
 def load_clustered_dataset(name):
@@ -167,7 +199,8 @@ def to_plain_values(value):
     if sparse.issparse(value):
         return to_plain_values(value.data), to_plain_values(value.indices)
     if isinstance(value, pd.Series | np.ndarray | list):
-        return [None if pd.isna(item) else item for item in np.asarray(value).ravel().tolist()]
+        items = np.asarray(value).ravel().astype(object)
+        return np.where(pd.isna(items), None, items).tolist()
     return None if pd.isna(value) else value
 
 

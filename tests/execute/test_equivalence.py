@@ -3,15 +3,20 @@
 benchmarks/equivalence.py has more seeds and larger data.
 """
 
+import random
+
+import igraph
 import numpy as np
 import pytest
 from anndata.acc import A
-from sklearn.metrics import adjusted_rand_score, pairwise_distances
+from scipy import sparse
+from sklearn.metrics import pairwise_distances
 from support import (
     NO_PROGRESS,
     add_leiden,
     add_neighbors,
     get_partition,
+    is_same_partition,
     load_clustered_dataset,
     make_adata,
     make_gaussian_groups,
@@ -20,6 +25,7 @@ from support import (
 )
 
 import scstab
+from scstab._execute.scanpy_api import create_igraph_generator
 from scstab._kernels.graph import build_umap_graph, graph_from_sparse
 from scstab._kernels.leiden import run_leiden
 from scstab._kernels.neighbors import EXACT_UP_TO, search_neighbors
@@ -44,8 +50,9 @@ def compute_modularity(adjacency, labels):
 
 def compute_mean_ari(first, second):
     """Compare each seed with the three before it."""
+    first, second = ([labels.tolist() for labels in partitions] for partitions in (first, second))
     pairs = ((first[n], second[n - step]) for n in range(len(first)) for step in (1, 2, 3))
-    return np.mean([adjusted_rand_score(*pair) for pair in pairs])
+    return np.mean([igraph.compare_communities(*pair, "adjusted_rand") for pair in pairs])
 
 
 def compute_measures(graph, partitions, scanpy_partitions):
@@ -63,10 +70,36 @@ def find_exceeded_margins(actual, expected):
     return {name: value for name, value in differences.items() if abs(value) > MARGINS[name]}
 
 
-def cluster_with_scanpy(adata):
+def run_igraph_leiden(adjacency, generators):
+    """Make the call of ``sc.tl.leiden`` with each random number generator, on one igraph object.
+
+    scanpy adds each edge twice. One edge of twice the weight gives its labels in half the time.
+    """
+    edges, partitions = sparse.triu(2 * adjacency, format="coo"), []
+    graph = igraph.Graph(adjacency.shape[0], np.column_stack([edges.row, edges.col]))
+    try:
+        for generator in generators:
+            igraph.set_random_number_generator(generator)
+            clustering = graph.community_leiden("modularity", edges.data.tolist(), n_iterations=2)
+            partitions.append(np.array(clustering.membership))
+    finally:
+        igraph.set_random_number_generator(random)
+    return partitions
+
+
+def cluster_like_scanpy(adata):
+    """scanpy's graph conversion and generator would take most of the time of each seed."""
     n_seeds = 40 if adata.n_obs < 10_000 else 12  # on few cells seeds differ more, and cost less
-    reruns = (add_leiden(adata.copy(), random_state=seed) for seed in range(n_seeds))
-    return [rerun.obs["leiden"].cat.codes.to_numpy() for rerun in reruns]
+    return run_igraph_leiden(adata.obsp["connectivities"], map(random.Random, range(n_seeds)))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_igraph_call_equals_scanpy_with_its_generator(seed):
+    adata = add_neighbors(make_adata(make_overlapping_groups(3000)), use=A.obsm["X_pca"])
+    add_leiden(adata, random_state=seed)
+    generator = create_igraph_generator(scstab.Recipe(random_state=seed))
+    (labels,) = run_igraph_leiden(adata.obsp["connectivities"], [generator])
+    assert is_same_partition(labels, adata.obs["leiden"])
 
 
 def assert_equivalent(coordinates):
@@ -74,7 +107,7 @@ def assert_equivalent(coordinates):
     adata = add_leiden(
         add_neighbors(make_adata(coordinates), use=A.obsm["X_pca"], transformer="sklearn")
     )
-    stored, scanpy_partitions = adata.obsp["connectivities"], cluster_with_scanpy(adata)
+    stored, scanpy_partitions = adata.obsp["connectivities"], cluster_like_scanpy(adata)
     expected = compute_measures(stored, scanpy_partitions, scanpy_partitions)
     rebuilt = to_sparse(build_umap_graph(search_neighbors(coordinates, 14, n_jobs=None)))
     stated = {
@@ -130,10 +163,15 @@ def test_kernels_match_scanpy_on_cytometry():
     )
 
 
-@pytest.mark.parametrize(("resolution", "n_iterations"), [(1.4, 2), (1.0, 1)])
-def test_margins_detect_other_recipe(resolution, n_iterations):
+@pytest.fixture(scope="module")
+def graph_and_partitions():
     adata = add_neighbors(make_adata(make_overlapping_groups(3000)), use=A.obsm["X_pca"])
-    stored, scanpy_partitions = adata.obsp["connectivities"], cluster_with_scanpy(adata)
+    return adata.obsp["connectivities"], cluster_like_scanpy(adata)
+
+
+@pytest.mark.parametrize(("resolution", "n_iterations"), [(1.4, 2), (1.0, 1)])
+def test_margins_detect_other_recipe(graph_and_partitions, resolution, n_iterations):
+    stored, scanpy_partitions = graph_and_partitions
     others = [
         run_leiden(graph_from_sparse(stored), resolution, n_iterations=n_iterations, seed=seed)
         for seed in range(len(scanpy_partitions))
