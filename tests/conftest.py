@@ -1,6 +1,7 @@
 import gc
 import logging
 import os
+from unittest.mock import patch
 
 import matplotlib
 import pytest
@@ -17,17 +18,30 @@ import scstab
 
 matplotlib.use("agg")
 
+# scanpy has a serial variant of each kernel for worker threads, which compiles much faster.
+SERIAL_KERNELS = patch("fast_array_utils.numba._is_on_worker_thread", lambda: True)
+SERIAL_KERNELS.start()
+
 
 def pytest_xdist_setupnodes():
     """Workers occupy every core, so the thread pools of their libraries would only spin."""
-    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "NUMBA_NUM_THREADS"):
+    for name in ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS"):
         os.environ.setdefault(name, "1")
+    os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")  # numba sets its own number of threads.
 
 
 def pytest_collection_finish():
     """Exclude the imported modules from garbage collection, which would traverse them each time."""
     gc.collect()
     gc.freeze()
+
+
+@pytest.fixture
+def parallel_kernels():
+    """Let scanpy call its parallel kernels from the main thread, as it does for users."""
+    SERIAL_KERNELS.stop()
+    yield
+    SERIAL_KERNELS.start()
 
 
 @pytest.fixture(scope="session")

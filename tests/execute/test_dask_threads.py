@@ -39,7 +39,6 @@ def test_dask_threads_keep_preset_and_survive_workqueue_layer():
     """In a subprocess, because numba selects its threading layer once and aborts on failure."""
     environment = os.environ | {
         "NUMBA_THREADING_LAYER": "workqueue",
-        "NUMBA_NUM_THREADS": "2",
         "PYTHONPATH": os.pathsep.join(sys.path),
     }
     process = subprocess.run(

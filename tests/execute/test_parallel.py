@@ -87,6 +87,7 @@ def run_study(adata, **options):
     return to_plain_values(adata)
 
 
+@pytest.mark.usefixtures("parallel_kernels")
 def test_stages_and_analyses_do_not_depend_on_executor(study, cluster):
     expected = run_study(study.copy(), n_jobs=1)
     assert run_study(study.copy(), n_jobs=2) == expected

@@ -103,6 +103,8 @@ def encode_labels(values: Any) -> Labels:
         codes = np.append(text_codes, -1)[codes]
     if isinstance(uniques.dtype, pd.CategoricalDtype):
         order = list(dict.fromkeys(map(_format_label, uniques.sort_values())))
+    elif all(map(str.isdecimal, names)):
+        order = sorted(names, key=int)  # natsorted's order, without its slow parsing
     else:
         order = natsorted(names)
     return Labels(codes.astype(np.int32), list(names), order)
@@ -110,7 +112,7 @@ def encode_labels(values: Any) -> Labels:
 
 def _format_label(value: Any) -> str:
     # One missing label turns a column of integers into floats.
-    is_integer = isinstance(value, float | np.floating) and value.is_integer()
+    is_integer = isinstance(value, (float, np.floating)) and value.is_integer()
     return str(int(value) if is_integer else value)
 
 
