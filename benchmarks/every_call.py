@@ -1,85 +1,130 @@
-"""Print the time and the added peak memory of every public call, as a Markdown table.
+"""Print the CPU time and the added peak memory of every public call, as a Markdown table.
 
-python benchmarks/every_call.py [DATASET ...]
+    python benchmarks/every_call.py [CELL_COUNT ...] [--groups GROUP ...] [--cache DIRECTORY]
+
+The cells are drawn from ``zheng_sorted``. All groups but ``tl`` and ``command`` read one scored
+object, whose runs keep the stored coordinates. A plot's time includes saving it as PNG.
 """
 
+import argparse
 import io
 import subprocess
 import sys
+import time
 from collections.abc import Callable, Iterator
 from functools import partial
 from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
+import anndata
 import matplotlib.pyplot as plt
 import numpy as np
 import pandas as pd
 import scanpy as sc
 from anndata import AnnData
 from anndata.acc import A
-from common import (
-    Cost,
-    add_leiden,
-    cluster_cells,
-    compile_kernels,
-    describe_machine,
-    get_representation_key,
-    load_dataset,
-    measure,
-)
+from common import cluster_cells, describe_machine, measure
+from pipeline import draw_large_counts
 
 import scstab
 from scstab import get, metrics, pl, tl
 
-DATASETS = ["zheng_sorted", "melanoma_16k", "cytof_160k"]
-BASIS = "embedding"
-DONOR_COUNT = 8
+CELL_COUNTS = [3_000, 30_000, 200_000]
+WARMUP_CELL_COUNT, GENE_COUNT, COMPONENT_COUNT, DONOR_COUNT = 1_000, 500, 20, 8
 MAX_SNC_CELL_COUNT = 20_000
+DESIGN = {"sample": "donor", "condition": "condition"}
 
 type Calls = Iterator[tuple[str, Callable[[], object]]]
 
-_COMMAND_SCRIPT = """
-import sys, scstab._cli
-exit_code = scstab._cli.main(sys.argv[1:])
-print(next(line for line in open("/proc/self/status") if "VmHWM" in line).split()[1])
-sys.exit(exit_code)
-"""
+
+def draw_cells(cell_count: int) -> AnnData:
+    """Return preprocessed cells from random donors, with their first two PCs as the embedding."""
+    adata = draw_large_counts(cell_count)
+    adata.layers["counts"] = adata.X.copy()
+    donors = np.random.default_rng(0).integers(DONOR_COUNT, size=cell_count)
+    adata.obs["donor"] = pd.Categorical(donors.astype(str))
+    adata.obs["condition"] = pd.Categorical.from_codes(donors % 2, ["control", "treated"])
+    sc.pp.normalize_total(adata)
+    sc.pp.log1p(adata)
+    sc.pp.highly_variable_genes(adata, n_top_genes=GENE_COUNT)
+    sc.pp.pca(adata, n_comps=COMPONENT_COUNT, svd_solver="covariance_eigh")
+    adata.obsm["X_umap"] = adata.obsm["X_pca"][:, :2].copy()
+    return adata
 
 
-def cluster_after_harmony(adata: AnnData) -> AnnData:
-    """Return the cells clustered after Harmony over ``obs["donor"]``, with a checked recipe."""
-    integrated = AnnData(obs=adata.obs[["donor"]], obsm={"X_pca": adata.obsm["X_pca"]})
-    sc.pp.harmony_integrate(integrated, A.obs["donor"], out=A.obsm["X_pca_harmony"], rng=0)
-    tl.set_reference(cluster_cells(integrated), batch="donor")
-    return integrated
+def add_results(adata: AnnData) -> AnnData:
+    adata.obs["cell_type"] = pd.Categorical((adata.obs["leiden"].cat.codes // 2).astype(str))
+    tl.stability(adata, "leiden", embed="fixed", snc=False, engine="fast", progress=False)
+    tl.markers(adata)
+    tl.differential_expression(adata, **DESIGN)
+    tl.snc(adata, local=True, n_draws=150, max_cells=MAX_SNC_CELL_COUNT)
+    return adata
+
+
+def add_searches(adata: AnnData) -> AnnData:
+    """Add searches with few runs. Their readers' work does not depend on the number of runs."""
+    options = {"n_runs": 2, "embed": "fixed", "engine": "fast", "progress": False}
+    tl.resolution_sweep(adata, null=False, **options)
+    tl.grid_search(adata, n_pcs=[10, COMPONENT_COUNT], n_neighbors=15, resolutions=1, **options)
+    return adata
+
+
+def prepare_file(cell_count: int, directory: Path, step_count: int) -> Path:
+    """Return the file after the first ``step_count`` steps. Each step's output is cached."""
+    path = directory / f"{cell_count}_{step_count}.h5ad"
+    if not path.exists():
+        if step_count:
+            step = (cluster_cells, add_results, add_searches)[step_count - 1]
+            adata = step(anndata.read_h5ad(prepare_file(cell_count, directory, step_count - 1)))
+        else:
+            adata = draw_cells(cell_count)
+        adata.write_h5ad(path)
+    return path
 
 
 def iterate_tool_calls(adata: AnnData) -> Calls:
     """Yield the calls of ``tl``. Only ``stability`` and ``set_reference`` check the recipe."""
     yield "tl.stability", partial(tl.stability, adata, progress=False)
-    if adata.n_vars:
-        yield "tl.markers", partial(tl.markers, adata)
-    yield "sc.tl.leiden", partial(add_leiden, adata.copy())
+    yield "tl.markers", partial(tl.markers, adata)
+    yield "tl.differential_expression", partial(tl.differential_expression, adata, **DESIGN)
     checked = adata.copy()
     yield "tl.clear", partial(tl.clear, checked)
+    yield "tl.boundaries", partial(tl.boundaries, checked, "leiden")
     yield "tl.set_reference", partial(tl.set_reference, checked)
-    options_by_tool: dict[str, dict[str, str]] = {
-        name: {} for name in ("resolution", "representation", "subsample", "n_neighbors", "seed")
+    options_by_tool: dict[str, dict[str, Any]] = {
+        **{name: {} for name in ("resolution", "representation", "subsample", "n_neighbors")},
+        "seed": {},
+        "leave_out": {"groupby": "donor"},
+        "thin_counts": {"layer": "counts"},
+        "vary": {"changes": {"normalize.target_sum": [1e4]}},
     }
-    options_by_tool["leave_out"] = {"groupby": "donor"}
-    if "counts" in adata.layers:
-        options_by_tool["thin_counts"] = {"layer": "counts"}
     for name, options in options_by_tool.items():
         tool = getattr(tl, name)
         yield f"tl.{name}", partial(tool, checked, progress=False, key_added=name, **options)
-    if "X_pca" in adata.obsm:
-        integrated = cluster_after_harmony(adata)
-        yield "tl.integration_seed", partial(tl.integration_seed, integrated, progress=False)
+    integrated = AnnData(obs=adata.obs[["donor"]], obsm={"X_pca": adata.obsm["X_pca"]})
+    sc.pp.harmony_integrate(integrated, A.obs["donor"], out=A.obsm["X_pca_harmony"], rng=0)
+    tl.set_reference(cluster_cells(integrated), batch="donor")
+    yield "tl.integration_seed", partial(tl.integration_seed, integrated, progress=False)
     yield "tl.compare", partial(tl.compare, checked, partitions="donor")
-    yield "tl.snc(local=True)", partial(tl.snc, adata, basis=BASIS, local=True)
+    yield "tl.snc(local=True)", partial(tl.snc, adata, local=True)
     yield "tl.resolution_sweep", partial(tl.resolution_sweep, adata, progress=False)
     yield "tl.grid_search", partial(tl.grid_search, adata, progress=False)
+
+
+def list_reader_calls(module: Any, adata: AnnData, variants: dict[str, dict[str, Any]]) -> Calls:
+    """Yield each function of ``module`` with its defaults, and then with the ``variants``."""
+    required = {"composition": DESIGN, "cluster": {"name": "0"}}
+    for name, options in [*((name, {}) for name in module.__all__), *variants.items()]:
+        arguments = ", ".join(f"{key}={value!r}" for key, value in options.items())
+        call = partial(getattr(module, name), adata, **required.get(name, {}), **options)
+        yield f"{module.__name__.removeprefix('scstab.')}.{name}({arguments})", call
+
+
+def iterate_table_calls(adata: AnnData) -> Calls:
+    annotated = {"annotation": "cell_type"}
+    variants = {"clusters": {"by": "cluster"}, "cells": annotated, "findings": annotated}
+    return list_reader_calls(get, adata, variants | {"partitions": {"matched": True}})
 
 
 def render_plot(plot: Callable[..., Any]) -> None:
@@ -88,82 +133,89 @@ def render_plot(plot: Callable[..., Any]) -> None:
     plt.close(figure)
 
 
-def iterate_reading_calls(adata: AnnData, output_directory: Path) -> Calls:
-    """Yield the calls of ``get`` and ``pl``, and ``report``."""
-    options_by_function = {
-        "composition": {"sample": "donor", "condition": "condition"},
-        "cluster": {"name": "0", "basis": BASIS},
-        "embedding": {"basis": BASIS},
-        "overview": {"basis": BASIS},
-    }
-    for prefix, module in (("get", get), ("pl", pl)):
-        for name in module.__all__:
-            if name != "markers" or adata.n_vars:
-                call = partial(getattr(module, name), adata, **options_by_function.get(name, {}))
-                yield f"{prefix}.{name}", call if module is get else partial(render_plot, call)
-    coarsest_column = get.sweep(adata)["column"].iloc[0]
-    yield "get.clusters(annotation=)", partial(get.clusters, adata, annotation=coarsest_column)
-    yield 'get.clusters(by="cluster")', partial(get.clusters, adata, by="cluster")
-    yield "report", partial(scstab.report, adata, output_directory / "report.html", basis=BASIS)
+def iterate_plot_calls(adata: AnnData) -> Calls:
+    variants = {"embedding": {"run": "subsample_00"}, "scores": {"by": "run"}}
+    for label, call in list_reader_calls(pl, adata, variants):
+        yield label, partial(render_plot, call)
+
+
+def iterate_report_calls(adata: AnnData) -> Calls:
+    with TemporaryDirectory() as directory:
+        yield "report", partial(scstab.report, adata, Path(directory) / "report.html")
 
 
 def iterate_metric_calls(adata: AnnData) -> Calls:
-    partitions = adata.obs["leiden"], get.partitions(adata)["subsample_00"]
+    partitions = adata.obs["leiden"], get.partitions(adata, "leiden")["subsample_00"]
     for name in metrics.__all__:
         if name.islower() and name != "snc":
             yield f"metrics.{name}", partial(getattr(metrics, name), *partitions)
-    representations = (
-        adata.obsm[key][:MAX_SNC_CELL_COUNT] for key in (get_representation_key(adata), BASIS)
-    )
+    representations = (adata.obsm[key][:MAX_SNC_CELL_COUNT] for key in ("X_pca", "X_umap"))
     yield f"metrics.snc ({MAX_SNC_CELL_COUNT:,} at most)", partial(metrics.snc, *representations)
 
 
-def measure_command(path: Path) -> Cost:
-    """Run the command in a new process. ``added_mb`` is the peak memory of that whole process."""
-    outputs = []
-    command = [sys.executable, "-c", _COMMAND_SCRIPT, path, "--out", path.parent / "results"]
-    cost = measure(lambda: outputs.append(subprocess.check_output(command)))
-    return cost._replace(added_mb=int(outputs[0].split()[-1]) / 1024)
+READERS = {
+    "get": iterate_table_calls,
+    "pl": iterate_plot_calls,
+    "report": iterate_report_calls,
+    "metrics": iterate_metric_calls,
+}
 
 
-def measure_dataset(name: str) -> dict[str, Cost]:
-    adata = cluster_cells(load_dataset(name))
-    adata.obsm[BASIS] = sc.pp.pca(adata.obsm[get_representation_key(adata)], n_comps=2)
-    donors = np.random.default_rng(0).integers(DONOR_COUNT, size=adata.n_obs)
-    adata.obs["donor"] = pd.Categorical(donors.astype(str))
-    adata.obs["condition"] = pd.Categorical.from_codes(donors % 2, ["control", "treated"])
-    costs = {}
+def measure_call(call: Callable[[], object]) -> str:
+    seconds = []
+
+    def call_with_timer() -> None:  # It excludes the garbage collection that precedes the call.
+        start = time.process_time()
+        call()
+        seconds.append(time.process_time() - start)
+
+    added_mb = measure(call_with_timer).added_mb
+    return f"{seconds[0]:.2f} s, {added_mb:,.0f} MB"
+
+
+def measure_command(path: Path) -> str:
+    """Run the command in a new process. The memory is the peak of that whole process."""
+    script = (
+        "import os, sys, scstab._cli; assert not scstab._cli.main(sys.argv[1:]);"
+        "peak = next(line for line in open('/proc/self/status') if 'VmHWM' in line).split()[1];"
+        "print(f'{sum(os.times()[:4]):.2f} s, {int(peak) / 1024:,.0f} MB')"
+    )
     with TemporaryDirectory() as directory:
-        adata.write_h5ad(path := Path(directory) / "cells.h5ad")
-        for calls in (
-            iterate_tool_calls(adata),
-            iterate_reading_calls(adata, Path(directory)),
-            iterate_metric_calls(adata),
-        ):
-            for label, call in calls:
-                costs[label] = measure(call)
-                print(name, label, format_cost(costs[label]), file=sys.stderr, flush=True)
-        costs["the scstab command"] = measure_command(path)
+        command = [sys.executable, "-c", script, path, "--out", directory]
+        return subprocess.check_output(command, text=True).splitlines()[-1]
+
+
+def measure_groups(cell_count: int, groups: list[str], directory: Path) -> dict[str, str]:
+    costs = {}
+    for group in groups:
+        path = prepare_file(cell_count, directory, 3 if group in READERS else 1)
+        if group == "command":
+            costs["the scstab command"] = measure_command(path)
+            continue
+        for label, call in READERS.get(group, iterate_tool_calls)(anndata.read_h5ad(path)):
+            costs[label] = measure_call(call)
+            print(cell_count, label, costs[label], file=sys.stderr, flush=True)
     return costs
 
 
-def format_cost(cost: Cost | None) -> str:
-    if cost is None:
-        return ""
-    return f"{cost.seconds:.{2 if cost.seconds < 10 else 0}f} s, {cost.added_mb:,.0f} MB"
-
-
 def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("cell_counts", nargs="*", type=int, default=CELL_COUNTS)
+    parser.add_argument("--groups", nargs="+", choices=[*READERS, "command", "tl"], default=READERS)
+    parser.add_argument("--cache", type=Path, help="keep the prepared objects in this directory")
+    options = parser.parse_args()
     plt.switch_backend("agg")
+    with TemporaryDirectory() as temporary_directory:
+        directory = options.cache or Path(temporary_directory)
+        directory.mkdir(parents=True, exist_ok=True)
+        # This loads the fonts, and compiles the kernels or loads them from their cache.
+        measure_groups(WARMUP_CELL_COUNT, options.groups, directory)
+        columns = [measure_groups(size, options.groups, directory) for size in options.cell_counts]
     print(describe_machine())
-    compile_kernels()
-    measure_dataset("paul15")  # This loads the fonts and compiles the remaining kernels.
-    columns = {name: measure_dataset(name) for name in sys.argv[1:] or DATASETS}
-    print("| Call |", " | ".join(f"`{name}`" for name in columns), "|")
+    print("| Call |", " | ".join(f"{size:,} cells" for size in options.cell_counts), "|")
     print("|---|" + "--:|" * len(columns))
-    for label in dict.fromkeys(label for costs in columns.values() for label in costs):
-        entries = (format_cost(costs.get(label)) for costs in columns.values())
-        print(f"| `{label}` |", " | ".join(entries), "|")
+    for label in columns[0]:
+        print(f"| `{label}` |", " | ".join(costs[label] for costs in columns), "|")
 
 
 if __name__ == "__main__":

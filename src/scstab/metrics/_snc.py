@@ -121,10 +121,8 @@ def snc(
     """
     n_draws = validate_snc_settings(n_draws, walk_ratio, local)
     random_state = validate_seed(random_state)
-    first, second = (
-        _validate_coordinates("original", original),
-        _validate_coordinates("other", other),
-    )
+    first = _validate_coordinates("original", original)
+    second = _validate_coordinates("other", other)
     if len(first) != len(second):
         raise ValueError(
             f"original has {len(first):,} rows and other has {len(second):,}. They must contain "

@@ -9,6 +9,7 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
+from matplotlib.path import Path
 from scipy.cluster.hierarchy import leaves_list, linkage
 
 from .._core.messages import format_letters
@@ -158,7 +159,9 @@ def _draw_bars(
     spacing = (1 - heights.sum()) / len(heights)
     tops = (heights + spacing).cumsum() - heights - spacing / 2
     colours = [fills.get(name, GREY) for name in sizes.index]
-    ax.bar(x, heights, _BAR_WIDTH, tops, color=colours, edgecolor=colours, linewidth=0.3, zorder=3)
+    corners = Path.unit_rectangle().vertices - (0.5, 0)
+    bars = [corners * (_BAR_WIDTH, heights[name]) + (x, tops[name]) for name in sizes.index]
+    ax.add_collection(PolyCollection(bars, color=colours, linewidth=0.3, zorder=3))
     style: Kwargs = {"ha": "left" if x else "right", "va": "center", **LITERAL_TEXT}
     for name, y in (tops + heights / 2).items():
         ax.text(1.035 if x else -0.035, y, f"{names[name]} ({sizes[name]:,})", size=NORMAL, **style)
