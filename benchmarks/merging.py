@@ -24,7 +24,7 @@ from scstab._core.labels import encode_labels
 from scstab._core.states import Separation
 from scstab._input.geometry import ClusteredGeometry
 
-RESOLUTIONS, NULL_SEED, MAX_NULL_CELLS = (0.3, 1, 2), 500, 5_000
+RESOLUTIONS, NULL_SEED, MAX_NULL_CELLS = (0.3, 1, 2), 900, 5_000
 SHAPES = ["Gaussian", "elongated", "skewed", "uniform", "curved"]
 RUN_OPTIONS = {"embed": "fixed", "engine": "fast", "snc": False, "progress": False, "n_jobs": 1}
 

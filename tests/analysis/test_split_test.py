@@ -170,6 +170,15 @@ def test_tiny_cluster_and_few_genes_are_undetermined(chain):
     assert read_evidence(adata) == {"ab": "undetermined"}
 
 
+@pytest.mark.parametrize(("shift", "evidence"), [(1.5, "unsupported"), (8, "undetermined")])
+def test_small_cluster_is_unsupported_only_without_a_density_minimum(shift, evidence):
+    adata = make_counts(np.zeros(200), label=np.repeat(["a", "b"], [193, 7]))
+    adata.obsm["X_pca"] = np.random.default_rng(0).normal(size=(200, 3))
+    adata.obsm["X_pca"][193:, 0] += shift
+    assert read_evidence(adata) == {"ab": evidence}
+    assert get.boundaries(adata)["p"].item() > 0.5
+
+
 def test_result_survives_saving_and_renaming_and_is_flagged_when_stale(chain, tmp_path):
     tl.boundaries(chain, "label", n_jobs=1)
     expected = get.boundaries(chain)

@@ -496,7 +496,7 @@ def test_user_file_is_never_replaced(save_input, tmp_path, monkeypatch, capsys, 
 def test_command_computes_boundaries_and_merges_once(save_input, tmp_path):
     with (
         patch.object(clusters, "read_geometry", wraps=clusters.read_geometry) as measure,
-        patch.object(clusters, "RunOverlaps", wraps=clusters.RunOverlaps) as count_overlaps,
+        patch.object(clusters, "Merger", wraps=clusters.Merger) as count_overlaps,
     ):
         assert main([save_input(), "--out", str(tmp_path / "out"), *SEED_ONLY]) == 0
     assert (measure.call_count, count_overlaps.call_count) == (1, 1)

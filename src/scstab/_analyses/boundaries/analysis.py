@@ -1,6 +1,7 @@
 """The columns, the sentences and the report section on whether a result's clusters are real."""
 
-from functools import cached_property
+from collections.abc import Iterator
+from functools import cached_property, partial
 from typing import cast
 
 import pandas as pd
@@ -16,10 +17,11 @@ from ..._text.names import (
 )
 from ..._text.tables import Column, Record
 from ..interface import AnalysisContext, ReportSection, TableView
-from .clusters import ClusterEvidence
+from .clusters import Action, ClusterEvidence
 from .evidence import ALPHA, Evidence
 
 _MAX_LIST_LENGTH, _MAX_DESCRIBED_ARTEFACTS = 3, 2
+_format_short_list = partial(format_list, max_count=_MAX_LIST_LENGTH)
 _EVIDENCE_CLAUSES = {
     Evidence.UNSUPPORTED: "its split from {other} does not replicate in independent genes",
     Evidence.TECHNICAL: "its split from {other} is explained by {column}",
@@ -77,9 +79,7 @@ class BoundaryAnalysis(ClusterEvidence):
         action, partners, subject = self.advice[name]
         if not partners:
             return f"check {truncate_text(subject)}" if action == "check" else "keep it"
-        merge = (
-            f"merge it with {format_list(map(format_name, partners), max_count=_MAX_LIST_LENGTH)}"
-        )
+        merge = f"merge it with {_format_short_list(map(format_name, partners))}"
         return f"{merge} unless {subject} matter" if action == "merge unless" else merge
 
     @cached_property
@@ -119,33 +119,30 @@ class BoundaryAnalysis(ClusterEvidence):
         return table.astype(dict.fromkeys(texts, "str")).fillna(dict.fromkeys(texts, ""))
 
     def format_findings(self, format_name: NameFormatter) -> list[str]:
-        noun, findings = self.noun, [self._format_evidence_counts()]
-        names = {
-            action: [name for name, advice in self.advice.items() if advice.action == action]
-            for action in ("check", "merge", "merge unless")
-        }
-        if names["check"]:
-            findings.append(self._format_checks(names["check"], format_name))
-        sentences = []
-        if self.merging is not None and names["merge"]:
+        checks, merges = self._format_checks(format_name), self._format_merges(format_name)
+        return list(
+            filter(None, [self._format_evidence_counts(), " ".join(checks), " ".join(merges)])
+        )
+
+    def _list_clusters(self, action: Action) -> list[str]:
+        return [name for name, advice in self.advice.items() if advice.action == action]
+
+    def _format_merges(self, format_name: NameFormatter) -> Iterator[str]:
+        if self.merging is not None and (names := self._list_clusters("merge")):
             groups = [
                 format_group(clusters, format_name)
                 for clusters in self.merging.groups["clusters"]
-                if not set(clusters).isdisjoint(names["merge"])
+                if not set(clusters).isdisjoint(names)
             ]
-            listed = format_list(groups, max_count=_MAX_LIST_LENGTH)
-            sentences.append(f"Merge {listed}: the splits within do not replicate.")
-        if names["merge unless"]:
-            name = names["merge unless"][0]
-            _, (partner,), genes = self.advice[name]
-            sentences.append(
-                f"Your choice: merge {noun} {format_name(name)} with {format_name(partner)} "
-                f"unless {genes} matter."
+            yield f"Merge {_format_short_list(groups)}: the splits within do not replicate."
+        if names := self._list_clusters("merge unless"):
+            _, (partner,), genes = self.advice[names[0]]
+            yield (
+                f"Your choice: merge {self.noun} {format_name(names[0])} with "
+                f"{format_name(partner)} unless {genes} matter."
             )
-            if others := [other for other in names["merge unless"][1:] if other != partner]:
-                listed = format_list(map(format_name, others), max_count=_MAX_LIST_LENGTH)
-                sentences.append(f"Merging is also optional for {listed}.")
-        return list(filter(None, [*findings, " ".join(sentences)]))
+            if others := [format_name(name) for name in names[1:] if name != partner]:
+                yield f"Merging is also optional for {_format_short_list(others)}."
 
     def _format_evidence_counts(self) -> str:
         if self.pairs.empty:
@@ -157,25 +154,24 @@ class BoundaryAnalysis(ClusterEvidence):
         pairs = format_count(len(self.pairs), "adjacent pair")
         return f"Split test of {pairs}: {join_words(parts)}."
 
-    def _format_checks(self, names: list[str], format_name: NameFormatter) -> str:
+    def _format_checks(self, format_name: NameFormatter) -> list[str]:
         """State each column once, so that a treatment that divides every type stays one clause."""
-        noun, clauses = self.noun, []
         sentences: list[str] = []
         names_by_column: dict[str, list[str]] = {}
-        for name in names:
+        for name in self._list_clusters("check"):
             names_by_column.setdefault(self.advice[name].subject, []).append(name)
+        clauses = []
         for column, (name, *others) in names_by_column.items():
             if not others and name in self.artefacts and len(sentences) < _MAX_DESCRIBED_ARTEFACTS:
                 description = self.artefacts[name].description
-                sentences.append(f"Check {noun} {format_name(name)}: {description}.")
+                sentences.append(f"Check {self.noun} {format_name(name)}: {description}.")
             else:
-                texts = map(format_name, [name, *others])
-                listed = format_list(texts, noun, max_count=_MAX_LIST_LENGTH)
+                listed = _format_short_list(map(format_name, [name, *others]), self.noun)
                 clauses.append(f"{truncate_text(column)} in {listed}")
         if clauses:
             omitted = "; and other columns" if len(clauses) > _MAX_LIST_LENGTH else ""
             sentences.append(f"Check {'; '.join(clauses[:_MAX_LIST_LENGTH])}{omitted}.")
-        return " ".join(sentences)
+        return sentences
 
     def format_methods(self) -> str:
         if self.pairs["p"].isna().all():
@@ -202,9 +198,7 @@ class BoundaryAnalysis(ClusterEvidence):
             Column("Share of runs that join them", "mixed", format_share),
         ]
         tables = [TableView("Every adjacent pair", self.build_table().reset_index(), pair_columns)]
-        if self.merging is not None and any(
-            item.action == "merge" for item in self.advice.values()
-        ):
+        if self.merging is not None and self._list_clusters("merge"):
             groups = self.merging.groups
             group_columns = [
                 Column("Group", "clusters", lambda names: format_group(names, format_name)),

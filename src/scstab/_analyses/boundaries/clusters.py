@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import suppress
-from functools import cached_property, partial
+from functools import cached_property
 from itertools import chain, zip_longest
 from typing import Literal, NamedTuple, Self, cast
 
@@ -28,7 +28,6 @@ from .density import (
     count_pairs,
 )
 from .evidence import (
-    ALPHA,
     TABLE_COLUMNS,
     Entry,
     Evidence,
@@ -41,12 +40,9 @@ from .evidence import (
 )
 from .merging import (
     MIN_COCLUSTERING,
-    JoinConstraint,
+    Merger,
     Merging,
-    RunOverlaps,
     compute_mixing_rates,
-    find_density_groups,
-    join_clusters,
 )
 
 type Action = Literal["keep", "merge", "merge unless", "check"]
@@ -90,10 +86,8 @@ class ClusterEvidence(Analysis):
     @cached_property
     def settings(self) -> SplitSettings:
         """The caller's ``sample`` and ``qc``, or else those of the stored tests."""
-        context = self.context
-        stored = (
-            SplitSettings.from_entry(self._entry, context.adata) if self._entry else SplitSettings()
-        )
+        context, params = self.context, self._entry["params"] if self._entry else {}
+        stored = SplitSettings.from_params(params, context.adata)
         qc = validate_list("qc", context.qc, validate_string) or stored.qc
         sample = stored.sample if context.sample is None else context.sample
         return stored._replace(sample=sample, qc=qc)
@@ -188,44 +182,14 @@ class ClusterEvidence(Analysis):
     def artefacts(self) -> dict[str, Artefact]:
         if len(self.labels.names) > MAX_BOUNDARY_CLUSTERS:
             return {}
-        flagged, names = screen_clusters(self.covariates, self.adjacency), self.labels.names
-        return {
-            names[code]: flagged[code]
-            for code in self.labels.get_ordered_codes()
-            if code in flagged
-        }
+        flagged = screen_clusters(self.covariates, self.adjacency)
+        return {self.labels.names[code]: artefact for code, artefact in flagged.items()}
 
-    @cached_property
-    def _overlaps(self) -> RunOverlaps:
-        return RunOverlaps(self.context.result)
-
-    def merge_clusters(
-        self, by: Literal["evidence", "runs"], min_coclustering: float = MIN_COCLUSTERING
-    ) -> Merging:
-        """Return the runs' joins, or by ``"evidence"`` the joins across unsupported boundaries."""
-        join = partial(join_clusters, self._overlaps, self.context.thresholds, min_coclustering)
-        return (
-            join() if by == "runs" else join(self._build_constraint(join(), Evidence.UNSUPPORTED))
-        )
-
-    def _build_constraint(self, by_runs: Merging, *evidence: Evidence) -> JoinConstraint:
-        """Permit the runs' joins across ``evidence``, and require those within one population.
-
-        One population is a group of ``find_density_groups`` in which no split replicates. There the
-        runs may reproduce a division by depth, and a few small clusters are undetermined by chance.
-        """
-        pairs, codes = self.pairs, self.pairs[["first", "second"]].to_numpy(int).T
-        group, other_group = find_density_groups(self.labels, pairs)[codes]
-        replicates = (pairs["q"] < ALPHA) | (pairs["evidence"] == Evidence.TECHNICAL)
-        is_inside = group == other_group
-        is_one_population = is_inside & ~np.isin(group, group[is_inside & replicates])
-        has_evidence = pairs["evidence"].isin(evidence)
-        is_joined_by_runs = np.equal(*by_runs.levels[-1].groups[codes])
-        return JoinConstraint(
-            permitted=build_pair_mask(self.labels, pairs[has_evidence & is_joined_by_runs]),
-            forbidden=build_pair_mask(self.labels, pairs[~has_evidence & ~is_one_population]),
-            required=build_pair_mask(self.labels, pairs[has_evidence & is_one_population]),
-        )
+    def merge_clusters(self, by: Literal["evidence", "runs"], min_coclustering: float) -> Merging:
+        merger = Merger(self.context.result, self.context.thresholds, min_coclustering)
+        if by == "runs":
+            return merger.by_runs
+        return merger.join_across(self.pairs, [Evidence.UNSUPPORTED])
 
     @cached_property
     def _mergings(self) -> tuple[Merging, Merging] | None:
@@ -233,13 +197,12 @@ class ClusterEvidence(Analysis):
         if self.context.result.staleness.cells_changed:
             return None
         try:
-            join = partial(join_clusters, self._overlaps, self.context.thresholds, MIN_COCLUSTERING)
+            merger = Merger(self.context.result, self.context.thresholds, MIN_COCLUSTERING)
         except UnsupportedError:
             return None
-        by_runs = join()
-        advised = join(self._build_constraint(by_runs, Evidence.UNSUPPORTED))
-        constraint = self._build_constraint(by_runs, Evidence.UNSUPPORTED, Evidence.CONTINUOUS)
-        return advised, join(constraint, advised.levels[-1].groups)
+        evidence = [Evidence.UNSUPPORTED, Evidence.CONTINUOUS]
+        advised = merger.join_across(self.pairs, evidence[:1])
+        return advised, merger.join_across(self.pairs, evidence, advised)
 
     @property
     def merging(self) -> Merging | None:
@@ -262,8 +225,7 @@ class ClusterEvidence(Analysis):
         is_reproduced = self.context.result.get_reproduction() != Reproduction.NO
         if self._mergings is None or not sides or not is_reproduced:
             return Advice("keep")
-        code, names = sides[0]["first"], np.array(self.labels.names, object)
-        advised, optional = (list(names[merging.list_partners(code)]) for merging in self._mergings)
+        advised, optional = (merging.list_partners(name) for merging in self._mergings)
         if advised:
             return Advice("merge", advised)
         if not self.context.recovery.pooled["reproducible"][name]:

@@ -47,8 +47,8 @@ from .split_test import (
 
 ALPHA = 0.05
 
-_MIN_CELLS, _MIN_CELLS_FOR_POWER, _MIN_P_WITHOUT_POWER = 10, 30, 0.5
-"""A small cluster's split may fail for lack of cells, so it is unsupported only with a large p."""
+_MIN_CELLS_FOR_POWER, _MIN_P_WITHOUT_POWER = 30, 0.5
+"""A smaller cluster's split may fail for lack of cells. It needs this p and no density minimum."""
 _LISTED_GENE_COUNT = 5
 _UNTESTED = {
     **dict.fromkeys(("replication", "p", "p_unadjusted"), np.nan),
@@ -128,7 +128,7 @@ def classify_evidence(
     replicates, verdicts = q_values < ALPHA, table["verdict"].to_numpy()
     smaller = np.minimum(sizes[table["first"]], sizes[table["second"]])
     is_testable = (smaller >= _MIN_CELLS_FOR_POWER) | (
-        (smaller >= _MIN_CELLS) & (table["p"].to_numpy() > _MIN_P_WITHOUT_POWER)
+        (table["p"].to_numpy() > _MIN_P_WITHOUT_POWER) & (verdicts == Separation.NOT_SEPARATED)
     )
     has_column = (table["explained_by"] != "").to_numpy(bool)
     conditions = {
@@ -229,9 +229,8 @@ class SplitSettings(NamedTuple):
     random_state: int = 0
 
     @classmethod
-    def from_entry(cls, entry: Entry, adata: AnnData) -> SplitSettings:
+    def from_params(cls, params: Entry, adata: AnnData) -> SplitSettings:
         """Return the stored settings, less the columns and the layer that no longer exist."""
-        params = entry["params"]
 
         def read_key(name: str, keys: Container[str]) -> str | None:
             return key if (key := read_setting(params, name)) and key in keys else None
@@ -241,7 +240,7 @@ class SplitSettings(NamedTuple):
             [name for name in map(str, params.get("qc", ())) if name in adata.obs.columns],
             read_key("layer", list(filter(None, adata.layers))),
             read_key("gene_symbols", adata.var.columns),
-            read_setting(params, "random_state"),
+            read_setting(params, "random_state") or 0,
         )
 
 

@@ -1,6 +1,6 @@
 """Join clusters into groups, by how the runs cluster them or by the density between them."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +16,7 @@ from ..._results.recovery import RecoveryThresholds, summarize_recovery
 from ..._results.result import Result
 from ...metrics._contingency import ContingencyTable
 from .density import build_indicator_matrix, build_pair_mask, check_cluster_count
+from .evidence import ALPHA, Evidence
 
 MIN_COCLUSTERING = 0.15
 """Low, because the runs divide an overclustered population elsewhere, which dilutes each pair."""
@@ -31,8 +32,7 @@ class MergeLevel(NamedTuple):
     """The recovery rate of that group."""
 
 
-@dataclass(frozen=True, eq=False)
-class Merging:
+class Merging(NamedTuple):
     labels: Labels
     levels: list[MergeLevel]
     """From the clusters to the final groups, with one join between consecutive levels."""
@@ -42,10 +42,10 @@ class Merging:
     """By final group: its ``clusters``, its ``size`` and the columns of ``summarize_recovery``."""
     thresholds: RecoveryThresholds
 
-    def list_partners(self, code: int) -> np.ndarray:
-        """Return the codes of the other clusters in the final group of ``code``, in order."""
-        groups, codes = self.levels[-1].groups, self.labels.get_ordered_codes()
-        return codes[(groups[codes] == groups[code]) & (codes != code)]
+    def list_partners(self, name: str) -> list[str]:
+        """Return the other clusters in the final group of the cluster ``name``."""
+        clusters = next(names for names in self.groups["clusters"] if name in names)
+        return [other for other in clusters if other != name]
 
     def to_categorical(self) -> pd.Categorical:
         return label_groups(self.labels, self.levels[-1].groups)
@@ -86,63 +86,6 @@ def merge_by_density(labels: Labels, pairs: pd.DataFrame) -> pd.Categorical:
     return label_groups(labels, find_density_groups(labels, pairs))
 
 
-class JoinConstraint(NamedTuple):
-    """Masks of clusters × clusters, by code."""
-
-    permitted: np.ndarray
-    """A join needs one such pair between its two groups."""
-    forbidden: np.ndarray
-    """It must have no such pair."""
-    required: np.ndarray
-    """With such a pair, it is made whatever the runs show."""
-
-
-def join_clusters(
-    overlaps: RunOverlaps,
-    thresholds: RecoveryThresholds,
-    min_coclustering: float = MIN_COCLUSTERING,
-    constraint: JoinConstraint | None = None,
-    groups: np.ndarray | None = None,
-) -> Merging:
-    """Repeatedly join the two most co-clustered groups of which one is not reproducible.
-
-    ``groups`` is the grouping to start from, as in ``MergeLevel``.
-    """
-    validate_proportion("min_coclustering", min_coclustering)
-    result, labels = overlaps.result, overlaps.result.labels
-    groups = np.arange(len(labels.names)) if groups is None else groups
-    perturbations = result.runs["perturbation"][result.counted_runs]
-    levels, joins = [], []
-    while True:
-        members = build_indicator_matrix(groups, len(groups))
-        recovery = summarize_recovery(overlaps.compute_jaccard(members), perturbations, thresholds)
-        levels.append(MergeLevel(groups, recovery["recovery_rate"].to_numpy()[groups]))
-        codes_by_name = name_groups(labels, groups)
-        needs_join = ~recovery["reproducible"].to_numpy()
-        scores = overlaps.compute_coclustering(members)
-        is_joinable = (
-            (needs_join[:, None] | needs_join) & (scores > 0) & (scores >= min_coclustering)
-        )
-        if constraint is not None:
-            permitted, forbidden, required = (members.T @ mask @ members > 0 for mask in constraint)
-            is_joinable = (is_joinable & permitted | required) & ~forbidden
-        if not len(candidates := np.argwhere(np.triu(is_joinable, 1))):
-            break
-        first, second = candidates[scores[*candidates.T].argmax()]
-        names = {min(codes): name for name, codes in codes_by_name.items()}
-        pair = [group for group in names if group in (first, second)]
-        rates = recovery["recovery_rate"][pair]
-        joins.append((*map(names.get, pair), scores[first, second], *rates))
-        groups = np.where(groups == second, first, groups)
-
-    clusters = [[labels.names[code] for code in codes] for codes in codes_by_name.values()]
-    table = recovery.iloc[[min(codes) for codes in codes_by_name.values()]]
-    table = table.set_axis(pd.Index([*codes_by_name], dtype="str", name="group"))
-    table.insert(0, "clusters", clusters)
-    table.insert(1, "size", [sum(result.sizes[name] for name in names) for names in clusters])
-    return Merging(labels, levels, pd.DataFrame(joins, columns=_JOIN_COLUMNS), table, thresholds)
-
-
 def compute_mixing_rates(result: Result, pairs: pd.DataFrame) -> np.ndarray:
     """Return, per pair, the share of runs in which both have their plurality in one cluster."""
     runs = result.counted_runs if result.rerun_perturbations else []
@@ -156,20 +99,31 @@ def compute_mixing_rates(result: Result, pairs: pd.DataFrame) -> np.ndarray:
         return (has_both & (first == second)).sum(axis=0) / has_both.sum(axis=0)
 
 
-class RunOverlaps:
-    """The contingency tables of all counted runs, from which any grouping can be scored.
+class _JoinConstraint(NamedTuple):
+    """Masks of clusters × clusters, by code."""
 
-    ``members`` is the indicator matrix of the reference's clusters × their groups.
-    """
+    permitted: np.ndarray
+    """A join of the runs needs one such pair between its two groups."""
+    forbidden: np.ndarray
+    """No join may have one."""
+    required: np.ndarray
+    """With one, the groups are joined whatever the runs show."""
 
-    def __init__(self, result: Result) -> None:
+
+class Merger:
+    """Joins clusters, and scores each grouping from the contingency tables of the counted runs."""
+
+    def __init__(
+        self, result: Result, thresholds: RecoveryThresholds, min_coclustering: float
+    ) -> None:
         check_cluster_count(result.labels)
         if not result.rerun_perturbations:
             raise UnsupportedError(
                 "Merging needs reruns of the recipe, and this result has only external partitions. "
                 "Run scstab.tl.stability first."
             )
-        self.result = result
+        self._result, self._thresholds = result, thresholds
+        self._min_coclustering = validate_proportion("min_coclustering", min_coclustering)
         tables = [
             ContingencyTable(result.labels.codes, result.get_partition(run).codes).to_sparse().T
             for run in result.counted_runs
@@ -180,26 +134,85 @@ class RunOverlaps:
         self._sizes = np.array([table.sum(axis=0) for table in tables], float)
         """Runs × the reference's clusters: the cells that were compared."""
         self._coclustered_pairs = (self._counts.T.astype(float) @ self._counts).toarray()
+        self.by_runs = self._join_groups()
 
-    def compute_coclustering(self, members: sparse.csr_matrix) -> np.ndarray:
+    def join_across(
+        self, pairs: pd.DataFrame, evidence: Sequence[Evidence], start: Merging | None = None
+    ) -> Merging:
+        """Join across ``evidence`` only: where the runs do, and throughout one population.
+
+        One population is a group of ``find_density_groups`` in which no split replicates. There the
+        runs may reproduce a division by depth, and a few small clusters are undetermined by chance.
+        """
+        labels, codes = self._result.labels, pairs[["first", "second"]].to_numpy(int).T
+        group, other_group = find_density_groups(labels, pairs)[codes]
+        replicates = (pairs["q"] < ALPHA) | (pairs["evidence"] == Evidence.TECHNICAL)
+        is_inside = group == other_group
+        is_one_population = is_inside & ~np.isin(group, group[is_inside & replicates])
+        has_evidence = pairs["evidence"].isin(evidence)
+        is_joined_by_runs = np.equal(*self.by_runs.levels[-1].groups[codes])
+        constraint = _JoinConstraint(
+            permitted=build_pair_mask(labels, pairs[has_evidence & is_joined_by_runs]),
+            forbidden=build_pair_mask(labels, pairs[~has_evidence & ~is_one_population]),
+            required=build_pair_mask(labels, pairs[has_evidence & is_one_population]),
+        )
+        return self._join_groups(constraint, start)
+
+    def _join_groups(
+        self, constraint: _JoinConstraint | None = None, start: Merging | None = None
+    ) -> Merging:
+        """Repeatedly join the two most co-clustered groups of which one is not reproducible."""
+        result, labels = self._result, self._result.labels
+        groups = np.arange(len(labels.names)) if start is None else start.levels[-1].groups
+        perturbations = result.runs["perturbation"][result.counted_runs]
+        levels, joins = [], []
+        while True:
+            members = build_indicator_matrix(groups, len(groups))
+            jaccard, scores = self._compute_jaccard(members), self._compute_coclustering(members)
+            recovery = summarize_recovery(jaccard, perturbations, self._thresholds)
+            levels.append(MergeLevel(groups, recovery["recovery_rate"].to_numpy()[groups]))
+            codes_by_name = name_groups(labels, groups)
+            needs_join = ~recovery["reproducible"].to_numpy()
+            is_joinable = (scores > 0) & (scores >= self._min_coclustering)
+            is_joinable &= needs_join[:, None] | needs_join
+            if constraint is not None:
+                permitted, forbidden, required = (
+                    members.T @ mask @ members > 0 for mask in constraint
+                )
+                is_joinable = (is_joinable & permitted | required) & ~forbidden
+            names = {min(codes): name for name, codes in codes_by_name.items()}
+            if not len(candidates := np.argwhere(np.triu(is_joinable, 1))):
+                break
+            first, second = candidates[scores[*candidates.T].argmax()]
+            pair = [group for group in names if group in (first, second)]
+            rates = recovery["recovery_rate"][pair]
+            joins.append((*map(names.get, pair), scores[first, second], *rates))
+            groups = np.where(groups == second, first, groups)
+
+        clusters = [[labels.names[code] for code in codes] for codes in codes_by_name.values()]
+        table = recovery.iloc[[*names]].set_axis(
+            pd.Index([*codes_by_name], dtype="str", name="group")
+        )
+        table.insert(0, "clusters", clusters)
+        table.insert(1, "size", [sum(result.sizes[name] for name in group) for group in clusters])
+        join_table = pd.DataFrame(joins, columns=_JOIN_COLUMNS)
+        return Merging(labels, levels, join_table, table, self._thresholds)
+
+    def _compute_coclustering(self, members: sparse.csr_matrix) -> np.ndarray:
         """Return ``P(A, B) / sqrt(P(A, A) P(B, B))``, with P the share of co-clustered pairs."""
         sizes = self._sizes @ members
         with np.errstate(invalid="ignore"):
             shares = members.T @ self._coclustered_pairs @ members / (sizes.T @ sizes)
             return np.nan_to_num(shares / np.sqrt(np.outer(shares.diagonal(), shares.diagonal())))
 
-    def compute_jaccard(self, members: sparse.csr_matrix) -> np.ndarray:
+    def _compute_jaccard(self, members: sparse.csr_matrix) -> np.ndarray:
         """Return runs × groups, after each run's clusters take the name of their majority group."""
-        counts = (self._counts @ members.astype(int)).tocoo()
-        table = ContingencyTable.from_counts(
-            counts.col, counts.row, counts.data, counts.shape[::-1]
-        )
-        shape = self._sizes.shape
-        majority = table.find_majority_rows()[counts.row]
+        counts = (self._counts @ members.astype(int)).T.tocoo()
+        table = ContingencyTable.from_counts(counts.row, counts.col, counts.data, counts.shape)
+        majority = table.find_majority_rows()[counts.col]
         # One table for all runs, in which each run has its own copy of the groups.
-        offsets = self._run_index[counts.row] * shape[1]
-        size = shape[0] * shape[1]
+        offsets, size = self._run_index[counts.col] * members.shape[1], self._sizes.size
         named = ContingencyTable.from_counts(
-            offsets + counts.col, offsets + majority, counts.data, (size, size)
+            offsets + counts.row, offsets + majority, counts.data, (size, size)
         )
-        return named.best_jaccard().reshape(shape)
+        return named.best_jaccard().reshape(self._sizes.shape)
