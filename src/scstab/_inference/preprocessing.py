@@ -562,7 +562,8 @@ def _find_gene_contradictions(stored: StoredData, pipeline: Pipeline) -> Iterato
         np.empty((len(stored.rows), 0)), 0, PCARecord(slot, None, None, None)
     )
     evidence, expected = _build_evidence(stored, unknown), cells.var[slot].to_numpy()
-    rule = infer_gene_rule(evidence, cells, expected, has_removed_cells=False)
+    is_unknown = np.zeros_like(expected)  # unlike loadings, the column shows constant genes too
+    rule = infer_gene_rule(evidence, cells, expected, is_unknown, has_removed_cells=False)
     # A removal of cells after the selection exchanges genes in both directions.
     if rule and not (rule.stage.exclude and rule.stage.include):
         yield _Comparison(name, slot, replace(rule.stage, subset=stage.subset), stage)
