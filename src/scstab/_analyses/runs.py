@@ -118,3 +118,13 @@ def adjust_p_values(p: np.ndarray) -> np.ndarray:
     q = np.full_like(p, np.nan)
     q[descending] = np.minimum.accumulate(p[descending] * tested_count / ranks)
     return q
+
+
+def select_contrasts(means: np.ndarray) -> np.ndarray:
+    """Return, for each row of means by condition, the denominator and the numerator of its fold.
+
+    Of more than two conditions, those are the lowest and the highest.
+    """
+    if means.shape[1] == 2:
+        return np.tile([0, 1], (len(means), 1))
+    return np.argsort(means, axis=1, kind="stable")[:, [0, -1]]

@@ -9,7 +9,7 @@ from markupsafe import Markup
 
 from .._core.messages import format_count
 from .._results.tables import Destinations
-from .._summary.findings import describe_boundaries, describe_recovery, format_failure
+from .._summary.findings import describe_recovery, format_failure
 from .._summary.result import ResultSummary
 from .._text.names import (
     format_change,
@@ -90,7 +90,7 @@ class ClusterTables:
             "row": row,
             "recovery": list(describe_recovery(summary, name, row, format_name)),
             "evidence": [
-                *describe_boundaries(summary, name, row, format_name),
+                *summary.boundaries.describe_cluster(name, format_name),
                 *_describe_samples_and_qc(summary, row),
             ],
             "outcomes": build_table(

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import pandas as pd
 
-from .._core.messages import format_count, join_words
+from .._core.messages import format_count
 from .._core.states import Reproduction
 from .._reference.messages import describe_origin
 from .._results.recovery import BORDERLINE_RUNS
@@ -292,19 +292,3 @@ def describe_recovery(
             )
     if row["note"]:
         yield f"Note: {row['note']}."
-
-
-def describe_boundaries(
-    summary: ResultSummary, name: str, row: ClusterRow, format_name: NameFormatter
-) -> Iterator[str]:
-    """Give the advice on the cluster ``name``, and then the evidence for each of its boundaries."""
-    evidence = summary.boundaries.format_evidence(name, format_name)
-    yield f"{evidence[0].upper()}{evidence[1:]}."
-    sides = summary.boundaries.sides
-    sides = sides[sides["cluster"] == name]
-    if len(sides) > 1:
-        parts = (
-            f"{evidence} ({format_list(map(format_name, others), max_count=5)})"
-            for evidence, others in sides.groupby("evidence", sort=False)["other"]
-        )
-        yield f"Its boundaries are {join_words(parts)}."

@@ -14,7 +14,7 @@ from .._input.accessors import SlotKey, accept_accessors
 from .._results.recovery import MIN_JACCARD, MIN_RECOVERY, Recovery, RecoveryThresholds
 from .._results.result import Result
 from .._results.tables import Destinations
-from .._summary.findings import describe_boundaries, describe_recovery
+from .._summary.findings import describe_recovery
 from .._summary.result import ResultSummary, open_result
 from . import _style
 from ._analyses import MarkerChart
@@ -84,7 +84,7 @@ def draw_cluster(summary: ResultSummary, name: str, basis: str | None = None) ->
     texts = truncate_names(summary.recovery.clusters, 1.3)
     sentences = [
         *describe_recovery(summary, name, row, texts.__getitem__),
-        *describe_boundaries(summary, name, row, texts.__getitem__),
+        *summary.boundaries.describe_cluster(name, texts.__getitem__),
     ]
     prefix = "Cluster " if len(name) < 4 and not result.annotation else ""
     title = (

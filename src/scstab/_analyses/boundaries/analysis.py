@@ -47,10 +47,10 @@ class BoundaryAnalysis(ClusterEvidence):
         return (
             f"{noun.capitalize()} {format_name(name)} is {verdict.strip()} "
             f"({'borderline: ' * row['borderline']}{recovery}); "
-            f"{self.format_evidence(name, format_name)}."
+            f"{self._format_evidence(name, format_name)}."
         )
 
-    def format_evidence(self, name: str, format_name: NameFormatter) -> str:
+    def _format_evidence(self, name: str, format_name: NameFormatter) -> str:
         """Return the clauses of ``format_advice`` that follow the recovery."""
         sides, advice = self.side_records.get(name, []), self.advice[name]
         # The boundary that the advice concerns, or else the weakest.
@@ -63,6 +63,17 @@ class BoundaryAnalysis(ClusterEvidence):
         if advice.action == "keep" and side and side["evidence"] == Evidence.UNSUPPORTED:
             action += f", but do not report it as distinct from {format_name(side['other'])}"
         return f"{'; '.join(clauses)}: {action}"
+
+    def describe_cluster(self, name: str, format_name: NameFormatter) -> Iterator[str]:
+        """Give the advice on one cluster, and then the evidence for each of its boundaries."""
+        advice, sides = self._format_evidence(name, format_name), self.sides
+        yield f"{advice[0].upper()}{advice[1:]}."
+        if len(sides := sides[sides["cluster"] == name]) > 1:
+            parts = (
+                f"{evidence} ({format_list(map(format_name, others), max_count=5)})"
+                for evidence, others in sides.groupby("evidence", sort=False)["other"]
+            )
+            yield f"Its boundaries are {join_words(parts)}."
 
     def _describe_side(self, side: Record | None, format_name: NameFormatter) -> str:
         noun = self.noun
@@ -186,7 +197,7 @@ class BoundaryAnalysis(ClusterEvidence):
         pair_columns = [
             Column(noun.capitalize(), "cluster", format_name),
             Column("Adjacent to", "other", format_name),
-            Column("Evidence", "evidence explained_by", _format_evidence),
+            Column("Evidence", "evidence explained_by", _format_evidence_cell),
             Column("Replication", "replication"),
             Column("q", "q"),
             Column("Higher in it", "genes"),
@@ -219,5 +230,5 @@ def load_boundaries(context: AnalysisContext) -> BoundaryAnalysis:
     return cast(BoundaryAnalysis, context.load_analysis(BoundaryAnalysis))
 
 
-def _format_evidence(evidence: str, column: str) -> str:
+def _format_evidence_cell(evidence: str, column: str) -> str:
     return f"{evidence} ({truncate_text(column)})" if column else evidence

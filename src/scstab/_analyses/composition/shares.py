@@ -10,7 +10,7 @@ from ..._core.messages import emit_warning, format_count
 from ..._core.threads import split_range
 from ..._input.design import Design, ModelMatrices
 from ..._results.result import Result
-from ..runs import MatchedPartition, adjust_p_values, match_reference, match_run
+from ..runs import MatchedPartition, adjust_p_values, match_reference, match_run, select_contrasts
 from .quasibinomial import compute_fold_interval, fit_quasibinomial, predict_mean_shares
 
 DEFAULT_TEST = "quasibinomial"
@@ -72,7 +72,7 @@ def rerun_composition(
         _warn_if_alpha_is_unreachable(counts.sum(axis=1), design, alpha)
 
     mean_shares = comparisons[0].mean_shares[order]
-    contrasts = _select_contrasts(mean_shares)
+    contrasts = select_contrasts(mean_shares)
     outcomes = np.stack(
         [_select_outcomes(*pair, contrasts) for pair in zip(comparisons, matches, strict=True)], 1
     )
@@ -175,13 +175,6 @@ def _warn_if_alpha_is_unreachable(totals: np.ndarray, design: Design, alpha: flo
             f"separation of the conditions gives p={separation_p:.2g}. It needs more samples or "
             "cells, or fewer covariates=."
         )
-
-
-def _select_contrasts(mean_shares: np.ndarray) -> np.ndarray:
-    """Return clusters × 2: the groups in the denominator and the numerator of each fold change."""
-    if mean_shares.shape[1] == 2:
-        return np.tile([0, 1], (len(mean_shares), 1))
-    return np.argsort(mean_shares, axis=1, kind="stable")[:, [0, -1]]
 
 
 def _select_outcomes(

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from ..runs import (
     build_run_sets,
     find_unrecovered,
     match_run,
+    select_contrasts,
 )
 from ..storage import add_cluster_codes
 from .voom import MIN_TOTAL_COUNT, fit_voom, select_genes
@@ -122,9 +124,8 @@ class PseudobulkTest:
     def check_testable(self, labels: Labels) -> None:
         """Raise unless some cluster can be tested. The largest is tried first."""
         codes, problems = np.where(self.design.codes < 0, -1, labels.codes), []
-        for code in np.argsort(
-            -np.bincount(codes + 1, minlength=len(labels.names) + 1)[1:], stable=True
-        ):
+        sizes = np.bincount(codes + 1, minlength=len(labels.names) + 1)[1:]
+        for code in np.argsort(-sizes, stable=True):
             try:
                 self.test_sums(self.sum_counts(codes == code), self.count_cells(codes == code))
             except UntestableError as reason:
@@ -182,13 +183,10 @@ def rerun_differential_expression(
     labels, run_sets = result.labels, build_run_sets(result)
     tester.check_testable(labels)
     partitions = [_match_clusters(result, run) for run in result.runs.index]
-    outcomes = list(
-        map_in_threads(
-            lambda code: _test_cluster(tester, labels.codes, code, partitions, run_sets, alpha),
-            order := labels.get_ordered_codes(),
-            1 if callable(tester.test) else n_jobs,  # a user's function may not be thread-safe
-        )
-    )
+    test_cluster = partial(_test_cluster, tester, labels.codes, partitions, run_sets, alpha)
+    order = labels.get_ordered_codes()
+    # A user's function may not be thread-safe.
+    outcomes = list(map_in_threads(test_cluster, order, 1 if callable(tester.test) else n_jobs))
     clusters = pd.DataFrame([outcome.row for outcome in outcomes]).assign(cluster=labels.order)
     genes = np.unique(np.concatenate([outcome.genes for outcome in outcomes]))
     count_type = np.min_scalar_type(len(partitions))
@@ -222,10 +220,10 @@ def _match_clusters(result: Result, run: str) -> MatchedPartition:
 def _test_cluster(
     tester: PseudobulkTest,
     reference_codes: np.ndarray,
-    code: int,
     partitions: list[MatchedPartition],
     run_sets: RunSets,
     alpha: float,
+    code: int,
 ) -> ClusterOutcome:
     cell_mask = (reference_codes == code) & (tester.design.codes >= 0)
     sums, cell_counts = tester.sum_counts(cell_mask), tester.count_cells(cell_mask)
@@ -234,16 +232,11 @@ def _test_cluster(
     try:
         reference = tester.test_sums(sums, cell_counts)
     except UntestableError as reason:
-        row["reason"], reference = (
-            str(reason),
-            GeneResults(np.empty(0, int), np.empty((0, 2)), np.empty(0)),
-        )
-    effects, gene_count, sums = reference.effects, len(reference.genes), sums[:, reference.genes]
-    # Of more than two conditions, each gene's lowest and highest in the reference are compared.
-    contrast = np.argsort(effects, axis=1, kind="stable")[:, [0, -1]]
-    if effects.shape[1] == 2:
-        contrast[:] = 0, 1
-    reference_folds = np.diff(np.take_along_axis(effects, contrast, axis=1))[:, 0]
+        row["reason"] = str(reason)
+        reference = GeneResults(np.empty(0, int), np.empty((0, 2)), np.empty(0))
+    gene_count, sums = len(reference.genes), sums[:, reference.genes]
+    contrast = select_contrasts(reference.effects)
+    reference_folds = np.diff(np.take_along_axis(reference.effects, contrast, axis=1))[:, 0]
 
     tested = np.zeros(len(partitions), bool)
     folds = np.full((len(partitions), gene_count), np.nan, np.float32)
