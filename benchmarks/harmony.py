@@ -24,7 +24,7 @@ from sklearn.cluster import KMeans
 from scstab._inference.harmony import infer_harmony
 from scstab.stages import Cells, Harmony
 
-SEEDS = range(1000, 1105)
+SEEDS = range(2000, 2105)
 """The method was shaped on other seeds."""
 DESIGNS = {
     "ifnb": [

@@ -16,7 +16,7 @@ import pandas as pd
 import scanpy as sc
 from anndata import AnnData
 from anndata.acc import A
-from common import format_outcome
+from common import format_outcome, measure_median_seconds
 from pipeline import read_counts
 from scipy import sparse
 from sklearn.metrics import adjusted_rand_score
@@ -26,6 +26,7 @@ import scstab
 type Analysis = Callable[[AnnData], AnnData]
 
 MAX_ARI_DIFFERENCE = 0.05
+MAX_INFERENCE_RATIO = 2
 CELL_COUNT, GENE_COUNT = 1500, 4000
 BATCH_COLUMNS = {"ifnb": "condition", "mixology_5cl": "batch"}
 
@@ -189,6 +190,22 @@ def report_agreement(name: str, counts: AnnData, run_count: int) -> bool:
         flush=True,
     )
     return is_met
+
+
+def report_inference() -> None:
+    """Print the time of inferring each analysis, as a multiple of the analysis's own time."""
+    counts = load_counts("ifnb")
+    with warnings.catch_warnings(action="ignore"):
+        for name, analysis in ANALYSES.items():
+            adata = analysis(counts.copy())
+            scstab.get.pipeline(adata)  # Both sides are now compiled.
+            own_seconds = measure_median_seconds(analysis, counts.copy, 3)
+            seconds = measure_median_seconds(scstab.get.pipeline, adata.copy, 3)
+            ratio = seconds / own_seconds
+            print(
+                f"{name:30} inference {seconds:.2f} s, own {own_seconds:.2f} s; {ratio:.2f}×, "
+                f"limit {MAX_INFERENCE_RATIO}×: {format_outcome(ratio <= MAX_INFERENCE_RATIO)}"
+            )
 
 
 def main() -> None:

@@ -289,6 +289,7 @@ def create_rows(repeats: int, release_source: Path) -> dict[str, Callable[[], No
     import graphs
     import grid_search
     import pipeline
+    import pipelines
     import published_labels
 
     def repeat(
@@ -309,6 +310,7 @@ def create_rows(repeats: int, release_source: Path) -> dict[str, Callable[[], No
             )
         ),
         "boundaries": repeat(boundaries.measure_speed),
+        "inference": pipelines.report_inference,
         "atlas": partial(pipeline.report_atlas, pipeline.SCALE_CELL_COUNT),
         "counts_200k": repeat(pipeline.report_scale, pipeline.SCALE_CELL_COUNT),
         **{name: partial(measure_graph, name) for name in graphs.ROWS},
