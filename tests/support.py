@@ -176,13 +176,14 @@ def get_params(adata, key=KEY):
     return adata.uns[key]["params"]
 
 
-def write_and_read(adata, path):
+def write_and_read(adata, target):
+    """Save ``adata`` to ``target``, a path or a zarr store, and return the reloaded object."""
     with ignore_library_warnings():
-        if path.suffix == ".zarr":
-            adata.write_zarr(path)
-            return anndata.read_zarr(path)
-        adata.write_h5ad(path)
-        return anndata.read_h5ad(path)
+        if isinstance(target, Path) and target.suffix != ".zarr":
+            adata.write_h5ad(target)
+            return anndata.read_h5ad(target)
+        adata.write_zarr(target)
+        return anndata.read_zarr(target)
 
 
 def to_plain_values(value):

@@ -27,11 +27,16 @@ from scstab._core.errors import UnsupportedError
 from scstab._core.labels import encode_labels
 
 
-def compute_coclustering(partitions, first_mask, second_mask):
-    """Return the co-clustering ratio of two sets of cells, from explicit matrices of cell pairs."""
+def count_cell_pairs(partitions):
+    """Return cells × cells: the runs that cluster both together, and the runs that have both."""
     codes = [labels.cat.codes.to_numpy() for _, labels in partitions.items()]
     present = sum(np.outer(run >= 0, run >= 0).astype(int) for run in codes)
     together = sum((run[:, None] == run) & (run >= 0) for run in codes)
+    return together, present
+
+
+def compute_coclustering(together, present, first_mask, second_mask):
+    """Return the co-clustering ratio of two sets of cells, from explicit matrices of cell pairs."""
 
     def compute_share(rows, columns):
         return together[np.ix_(rows, columns)].sum() / present[np.ix_(rows, columns)].sum()
@@ -45,16 +50,18 @@ def test_joins_equal_brute_force_application_of_the_rule(seed, options):
     adata = make_cells((60, 50, 40), 3, resolution=2 + seed)
     scstab.tl.subsample(adata, n_runs=6, random_state=seed, engine="fast", **NO_PROGRESS)
     min_coclustering = options.get("min_coclustering", 0.15)
-    merged, partitions = get.merged(adata, by="runs", **options), get.partitions(adata)
-    groups = adata.obs["leiden"].astype(str)
+    merged = get.merged(adata, by="runs", **options)
+    pair_counts, groups = count_cell_pairs(get.partitions(adata)), adata.obs["leiden"].astype(str)
     assert len(merged.attrs["joins"]) >= 3
     for join in [*merged.attrs["joins"], None]:
         adata.obs["group"] = groups
         table = get.clusters(adata, by="cluster", annotation="group")
+        masks = {name: (groups == name).to_numpy() for name in table.index}
+        reproducible = set(table.index[table["reproducible"]])
         scores = {
-            frozenset(pair): compute_coclustering(partitions, *(groups == name for name in pair))
+            frozenset(pair): compute_coclustering(*pair_counts, *map(masks.get, pair))
             for pair in combinations(table.index, 2)
-            if not table["reproducible"][list(pair)].all()
+            if not reproducible.issuperset(pair)
         }
         if join is None:
             assert max(scores.values(), default=0) < min_coclustering

@@ -21,6 +21,7 @@ from support import (
     to_plain_values,
     write_and_read,
 )
+from zarr.storage import MemoryStore
 
 import scstab
 from scstab._io.commit import _replace_slots
@@ -45,9 +46,8 @@ def test_saving_between_calls_does_not_change_result(adata, tmp_path, seed):
     reloaded = adata.copy()
     for step, number in enumerate(np.random.default_rng(seed).choice(len(CALLS), 5)):
         CALLS[number](adata), CALLS[number](reloaded)
-        reloaded = write_and_read(
-            reloaded, tmp_path / f"{step}{'.zarr' if step == seed % 5 else '.h5ad'}"
-        )
+        target = MemoryStore() if step == seed % 5 else tmp_path / f"{step}.h5ad"
+        reloaded = write_and_read(reloaded, target)
         assert to_plain_values(reloaded) == to_plain_values(adata)
     if KEY in adata.uns:
         assert to_plain_values(read_all_tables(reloaded, key=KEY)) == to_plain_values(
