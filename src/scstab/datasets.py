@@ -7,7 +7,7 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from ._core.scanpy_calls import use_scanpy
+from ._core.libraries import use_scanpy
 
 __all__ = ["blobs"]
 

@@ -12,13 +12,12 @@ from scipy import sparse
 
 from .._core.arrays import compute_digest, load_into_memory
 from .._core.labels import Labels, encode_labels
-from .._input.counts import format_source_name, list_expression_sources
-from .._input.expression import ExpressionSource, apply_gene_symbols, read_var
+from .._input.expression import apply_gene_symbols, read_var
 from .._io.commit import amend_result
 from .._io.fingerprints import compute_fingerprints
 from .._io.results import check_analysis_staleness, read_result
 from .._io.schema import RUN_SET_KEYS
-from .._io.slots import read_column, read_setting
+from .._io.slots import ExpressionSource, list_matrices, read_column, read_setting
 from .._results.recovery import MIN_JACCARD, Recovery, RecoveryThresholds
 from .._results.result import Result
 from .._results.scoring import apply_annotation
@@ -161,17 +160,12 @@ class StoredAnalysis(Analysis):
 
 def _parse_source(adata: AnnData, text: str | None) -> ExpressionSource | None:
     """Return the source that prints as ``text``, or ``None`` if its matrix has been removed."""
-    sources = [ExpressionSource(layer, False) for layer in (None, *adata.layers)]
-    names = list_expression_sources(adata)
-    for source in (*sources, ExpressionSource(None, True)):
-        if str(source) == text and format_source_name(*source) in names:
-            return source
-    return None
+    return next((source for source in list_matrices(adata) if str(source) == text), None)
 
 
 def _compute_gene_checksums(adata: AnnData, source: ExpressionSource) -> np.ndarray:
     """Return an integer sum over each gene's cells, which is the same in every matrix format."""
-    values = load_into_memory(list_expression_sources(adata)[format_source_name(*source)])
+    values = load_into_memory(list_matrices(adata)[source])
     entries = np.asarray(values.data if sparse.issparse(values) else values, np.float32)
     bits = entries.view(np.uint32).byteswap()  # the low bits of a small count are all zero
     multipliers = np.arange(1, 2 * adata.n_obs, 2, dtype=np.uint32) ** 3  # odd, so no bit is lost

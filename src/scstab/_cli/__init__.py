@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 
 from .._core.errors import NextCallError
-from .._core.interrupts import TERMINATION_SIGNALS
+from .._core.libraries import TERMINATION_SIGNALS
 from .parser import format_command_line, parse_options
 
 

@@ -11,7 +11,7 @@ import anndata
 import h5py
 from anndata import AnnData
 
-from .._core.interrupts import defer_interrupts
+from .._core.libraries import defer_interrupts
 
 _LARGE_SLOTS = ("X", "layers", "raw", "obsm", "varm", "varp")
 _MAX_METADATA_BYTES = 2**16

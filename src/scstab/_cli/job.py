@@ -14,8 +14,8 @@ from .._analyses.differential_expression.pseudobulk import PseudobulkTest
 from .._analyses.markers.options import resolve_marker_options
 from .._core.arguments import validate_choice, validate_list, validate_seed
 from .._core.files import check_writable
+from .._core.libraries import use_scanpy
 from .._core.messages import ignore_duplicate_names
-from .._core.scanpy_calls import use_scanpy
 from .._core.threads import resolve_thread_count
 from .._input.columns import read_labels, read_qc_column
 from .._input.design import read_design, read_samples

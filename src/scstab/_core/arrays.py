@@ -1,6 +1,7 @@
 """Load, validate, sample and digest arrays of any kind."""
 
 import hashlib
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -14,6 +15,7 @@ from .messages import format_count
 
 TABLE_TYPES = (pd.DataFrame, Dataset2D)
 """A table in memory, and a lazy one."""
+_ORDERED_NAMES = re.compile("pca|harmony|lsi|svd|diffmap|spectral", re.IGNORECASE)
 
 
 def load_into_memory(value: Any) -> Any:
@@ -42,6 +44,11 @@ def validate_coordinates(values: np.ndarray, source: str) -> np.ndarray:
             "again, or drop those cells."
         )
     return coordinates
+
+
+def has_ordered_columns(name: str, coordinates: np.ndarray) -> bool:
+    """Return whether the columns are ordered by importance, as principal components are."""
+    return bool(_ORDERED_NAMES.search(name) or (np.diff(coordinates.var(axis=0)) <= 0).all())
 
 
 def sample_evenly(values: np.ndarray, size: int) -> np.ndarray:

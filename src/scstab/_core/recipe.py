@@ -1,11 +1,8 @@
 """How a partition was made."""
 
-import re
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from .states import Source
 
@@ -14,7 +11,6 @@ GRAPH_PARAMETERS = ("method", "prune", "graph_batch", "n_batches", "trim", "self
 """With ``NEIGHBOR_PARAMETERS``, these determine the graph that is built from coordinates."""
 REPLAY_PARAMETERS = ("flavor", "directed", "seeding", "edges_twice")
 """The parameters that only an exact replay can identify. The kernels ignore them."""
-_ORDERED_NAMES = re.compile("pca|harmony|lsi|svd|diffmap|spectral", re.IGNORECASE)
 
 
 class Parameter(NamedTuple):
@@ -24,18 +20,6 @@ class Parameter(NamedTuple):
 
 Parameters = dict[str, Parameter]
 Restriction = tuple[str, list[str]]
-
-
-class RepresentationShape(NamedTuple):
-    """The columns of a stored representation."""
-
-    width: int
-    ordered: bool
-    """Whether they are ordered by importance, as principal components are."""
-
-
-def has_ordered_columns(name: str, coordinates: np.ndarray) -> bool:
-    return bool(_ORDERED_NAMES.search(name) or (np.diff(coordinates.var(axis=0)) <= 0).all())
 
 
 @dataclass(frozen=True)

@@ -11,8 +11,8 @@ from anndata.acc import A
 from scipy import sparse
 
 from .._core.errors import UnsupportedError
+from .._core.libraries import use_scanpy
 from .._core.recipe import Recipe
-from .._core.scanpy_calls import use_scanpy
 from .._runs.runs import Run, group_by_graph
 from ..stages._graphs import SCANPY_GRAPH_METHODS, build_adjacency
 from .dataset import Dataset

@@ -11,11 +11,10 @@ import igraph
 import numpy as np
 from scipy import sparse
 
-from .._core.interrupts import defer_interrupts
 from .._core.labels import Labels
+from .._core.libraries import LIBRARY_LOCK, defer_interrupts
 from .._core.messages import format_count, logger
 from .._core.recipe import Recipe
-from .._core.scanpy_calls import LIBRARY_LOCK
 from .._core.threads import resolve_thread_count
 from .._runs.runs import Run
 from .dataset import Dataset

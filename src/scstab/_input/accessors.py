@@ -11,17 +11,8 @@ type SlotKey = str | Any
 """A key such as ``"leiden"``, or its accessor ``A.obs["leiden"]``. Functions receive the key."""
 
 _OBS_PARAMETERS = (
-    *(
-        "key",
-        "labels",
-        "reference",
-        "annotation",
-        "groupby",
-        "stratify",
-        "partitions",
-        "restrict_to",
-    ),
-    *("sample", "condition", "paired_by", "covariates", "qc", "batch", "steps"),
+    *("key", "labels", "reference", "annotation", "groupby", "stratify", "partitions", "steps"),
+    *("restrict_to", "sample", "condition", "paired_by", "covariates", "qc", "batch"),
 )
 _SLOTS_BY_PARAMETER = {
     **dict.fromkeys(_OBS_PARAMETERS, ("obs",)),

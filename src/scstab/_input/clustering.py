@@ -9,43 +9,31 @@ import pandas as pd
 from anndata import AnnData
 from scipy import sparse
 
-from .._core.arrays import load_dense, load_into_memory
+from .._core.arrays import TABLE_TYPES, load_dense, load_into_memory
 from .._core.labels import Labels, encode_labels, is_continuous
 from .._io.references import load_equivalent_references
 from .._io.schema import REFERENCES_KEY
 from .._io.slots import get_recorded_params, read_adjacency, read_column, read_setting
 from .._reference.graphs import list_stored_graphs
 from .._reference.inputs import ClusteringInputs, NeighborsRecord
+from . import representations
 from .columns import list_user_columns
 from .dataset import make_dataset
-from .representations import (
-    MAX_DIRECT_VARIABLES,
-    get_representation,
-    list_clustering_representations,
-    list_representations,
-    read_coordinates,
-)
+from .representations import MAX_DIRECT_VARIABLES, get_representation, read_coordinates
 
 
 def read_clustering_inputs(adata: AnnData, n_jobs: int | None = None) -> ClusteringInputs:
     saved = adata.uns.get(REFERENCES_KEY, {})
-    widths = {
-        name: get_representation(adata, name).shape[1] for name in list_representations(adata)
-    }
-    clusterable = [
-        name for name in list_clustering_representations(adata) if not _is_wide_sparse(adata, name)
-    ]
+    names = representations.list_representations(adata)
+    widths = {name: get_representation(adata, name).shape[1] for name in names}
+    names = representations.list_clustering_representations(adata)
+    clusterable = [name for name in names if not _is_wide_sparse(adata, name)]
     if widths.get("X", np.inf) <= MAX_DIRECT_VARIABLES and "X" not in clusterable:
         clusterable.append("X")
     return ClusteringInputs(
         n_cells=adata.n_obs,
         columns=list_user_columns(adata),
-        clustering_records={
-            key: _read_params(adata, key)
-            | {"modularity": read_setting(adata.uns[key], "modularity")}
-            for key in adata.uns
-            if _is_clustering_record(adata, key)
-        },
+        clustering_records=_read_clustering_records(adata),
         neighbors_records=_read_neighbors_records(adata),
         graphs=list(adata.obsp),
         widths=widths,
@@ -74,16 +62,20 @@ def list_saved_representations(adata: AnnData) -> set[str]:
 def _is_wide_sparse(adata: AnnData, name: str) -> bool:
     """Return whether ``name`` is a sparse feature matrix, which a search would have to densify."""
     stored = get_representation(adata, name)
-    if stored.shape[1] <= MAX_DIRECT_VARIABLES or hasattr(stored, "columns"):
+    if stored.shape[1] <= MAX_DIRECT_VARIABLES or isinstance(stored, TABLE_TYPES):
         return False
     return sparse.issparse(load_into_memory(stored[:1]))
 
 
-def _is_clustering_record(adata: AnnData, key: str) -> bool:
-    params = get_recorded_params(adata, key)
-    # Older anndata releases omitted resolution=None when they wrote a file.
-    lost_resolution = "random_state" in params and key in ("leiden", "louvain")
-    return "resolution" in params or lost_resolution
+def _read_clustering_records(adata: AnnData) -> dict[str, dict[str, Any]]:
+    records = {}
+    for key, entry in adata.uns.items():
+        params = get_recorded_params(adata, key)
+        # Older anndata releases omitted resolution=None when they wrote a file.
+        if "resolution" in params or ("random_state" in params and key in ("leiden", "louvain")):
+            records[key] = _read_params(adata, key)
+            records[key]["modularity"] = read_setting(entry, "modularity")
+    return records
 
 
 def _read_params(adata: AnnData, key: str) -> dict[str, Any]:
@@ -111,12 +103,12 @@ def _read_neighbors_records(adata: AnnData) -> dict[str, NeighborsRecord]:
 def _read_optional_labels(adata: AnnData, name: str) -> Labels | None:
     values = read_column(adata, name)
     is_nested = values.dtype == object and not all(map(pd.api.types.is_hashable, values))
-    return (
-        None if is_nested or is_continuous(values) or values.isna().all() else encode_labels(values)
-    )
+    if is_nested or is_continuous(values) or values.isna().all():
+        return None
+    return encode_labels(values)
 
 
 def _read_rows(adata: AnnData, use_rep: str, cells: np.ndarray) -> np.ndarray:
     stored = get_representation(adata, use_rep)
-    stored = load_dense(stored) if hasattr(stored, "columns") else stored
+    stored = load_dense(stored) if isinstance(stored, TABLE_TYPES) else stored
     return load_dense(stored[cells, :]).astype(np.float64)

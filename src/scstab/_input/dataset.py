@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 from anndata import AnnData
+from fast_array_utils.types import DaskArray
 
 from .._core.arrays import load_into_memory
 from .._core.messages import ignore_duplicate_names
@@ -30,9 +31,7 @@ def make_dataset(
         clustered_mask,
         read_coordinates=partial(read_coordinates, adata),
         read_adjacency=partial(read_adjacency, adata),
-        read_adata=lambda run: select_user_slots(
-            load_matrix=_starts_with_function(run.preprocessing)
-        ),
+        read_adata=lambda run: select_user_slots(_starts_with_function(run.preprocessing)),
         n_jobs=n_jobs,
         read_batches=lambda column: read_labels(adata, column, "graph_batch").codes,
         load_cells=partial(load_pipeline_cells, adata),
@@ -53,7 +52,7 @@ def _starts_with_function(pipeline: Pipeline) -> bool:
     return isinstance(next(iter(pipeline.values()), None), Function)
 
 
-def _select_user_slots(adata: AnnData, *, load_matrix: bool) -> AnnData:
+def _select_user_slots(adata: AnnData, load_matrix: bool) -> AnnData:
     """Return the slots that scstab does not manage, uncopied.
 
     Expression matrices on disk are omitted, unless ``load_matrix`` is set.
@@ -67,15 +66,12 @@ def _select_user_slots(adata: AnnData, *, load_matrix: bool) -> AnnData:
         }
         for slot in ("obsm", "obsp", "uns")
     }
-    is_on_disk = adata.isbacked or hasattr(adata.X, "compute")
+    is_on_disk = adata.isbacked or isinstance(adata.X, DaskArray)
     if load_matrix or not is_on_disk:
         layers = {key: load_into_memory(adata.layers[key]) for key in adata.layers.keys() - {None}}
         matrix = load_into_memory(adata.X) if has_matrix(adata) else None
         slots |= {"X": matrix, "layers": layers}
         if adata.raw is not None:
-            slots["raw"] = {
-                "X": load_into_memory(adata.raw.X),
-                "var": load_into_memory(adata.raw.var),
-            }
+            slots["raw"] = load_into_memory({"X": adata.raw.X, "var": adata.raw.var})
     with ignore_duplicate_names():
         return AnnData(obs=read_user_obs(adata), var=load_into_memory(adata.var).copy(), **slots)

@@ -16,7 +16,7 @@ from .._core.labels import Labels, encode_labels
 from .._core.messages import format_count, join_words, quote_names
 from .._io.slots import read_column
 from .._text.names import pluralize
-from .columns import read_labels, read_user_obs
+from .columns import is_numeric, read_labels, read_numbers, read_user_obs
 
 MIN_SAMPLES_PER_GROUP = 2
 _BARE_VALUE = re.compile(r"true|false|yes|no|-?[\d.]+", re.IGNORECASE)
@@ -174,47 +174,35 @@ def read_design(
     samples = read_samples(adata, sample).to_categorical()
     _check_one_condition_per_sample(samples, conditions, sample, condition)
     chosen = _select_groups(list(conditions.categories), condition, groups)
-    is_trend = groups is None and len(chosen) > 2 and _is_numeric(adata, condition)
+    is_trend = groups is None and len(chosen) > 2 and is_numeric(adata, condition)
     codes = np.where(conditions.isin(chosen), samples.codes, -1)
     samples = pd.Categorical.from_codes(codes, dtype=samples.dtype).remove_unused_categories()
 
     table = pd.DataFrame(index=pd.Index(samples.categories, dtype=object, name=sample))
     if all_columns:
-        table = _read_constant_columns(adata, samples.codes).set_axis(table.index)
-        table = table.drop(columns=sample, errors="ignore")
-    values = _read_numbers(adata, condition) if is_trend else conditions
+        by_sample = read_user_obs(adata)[samples.notna()].groupby(samples.codes[samples.notna()])
+        constant = by_sample.first().loc[:, (by_sample.nunique(dropna=False) == 1).all()]
+        table = constant.set_axis(table.index).drop(columns=sample, errors="ignore")
+    values = read_numbers(adata, condition) if is_trend else conditions
     table[condition] = _reduce_to_samples(values, samples, f"condition={condition!r}")
-    columns = [] if paired_by is None else [(paired_by, "paired_by", False)]
-    columns += [(name, "covariates", _is_numeric(adata, name)) for name in covariates]
-    for name, parameter, is_numeric in columns:
-        values = _read_numbers(adata, name) if is_numeric else _read_factor(adata, name, parameter)
+    for name in covariates if paired_by is None else [paired_by, *covariates]:
+        parameter = "paired_by" if name == paired_by else "covariates"
+        is_linear = name != paired_by and is_numeric(adata, name)
+        values = read_numbers(adata, name) if is_linear else _read_factor(adata, name, parameter)
         table[name] = _reduce_to_samples(values, samples, f"{parameter}={name!r}")
     if not is_trend:
         table[condition] = table[condition].astype("category").cat.set_categories(chosen)
 
     design = Design(samples.codes, table, condition, paired_by, covariates)
-    _check_replicates(design, sample)
-    if paired_by is not None:
-        _check_pairs(design, paired_by)
-    _check_estimable(design)
+    _check_design(design, sample)
     return design
 
 
 def read_samples(adata: AnnData, sample: str, parameter: str = "sample") -> Labels:
     """Return each cell's sample. Any integers are identifiers, and blank labels are missing."""
-    if _is_numeric(adata, sample) and (_read_numbers(adata, sample) % 1 > 0).any():
+    if is_numeric(adata, sample) and (read_numbers(adata, sample) % 1 > 0).any():
         return read_labels(adata, sample, parameter)  # raises: the column is a measurement
     return encode_labels(_read_factor(adata, sample, parameter))
-
-
-def _is_numeric(adata: AnnData, name: str) -> bool:
-    is_column = isinstance(name, str) and name in adata.obs.columns
-    return is_column and read_column(adata, name).dtype.kind in "fiu"
-
-
-def _read_numbers(adata: AnnData, name: str) -> np.ndarray:
-    numbers = read_column(adata, name).to_numpy(float, na_value=np.nan)
-    return np.where(np.isfinite(numbers), numbers, np.nan)
 
 
 def _read_factor(adata: AnnData, name: str, parameter: str) -> pd.Categorical:
@@ -222,7 +210,7 @@ def _read_factor(adata: AnnData, name: str, parameter: str) -> pd.Categorical:
 
     Unlike cluster labels, the values may be any numbers, such as doses or patient identifiers.
     """
-    if _is_numeric(adata, name):
+    if is_numeric(adata, name):
         labels = encode_labels(read_column(adata, name).astype("category"))
     else:
         labels = read_labels(adata, name, parameter)
@@ -244,11 +232,6 @@ def _reduce_to_samples(
         )
     first = by_sample.first().array
     return first.remove_unused_categories() if isinstance(first, pd.Categorical) else first
-
-
-def _read_constant_columns(adata: AnnData, codes: np.ndarray) -> pd.DataFrame:
-    by_sample = read_user_obs(adata)[codes >= 0].groupby(codes[codes >= 0])
-    return by_sample.first().loc[:, (by_sample.nunique(dropna=False) == 1).all()]
 
 
 def _select_groups(
@@ -283,35 +266,26 @@ def _check_one_condition_per_sample(
         )
 
 
-def _check_replicates(design: Design, sample: str) -> None:
-    if design.is_trend:
-        return
-    for group, sample_count in design.samples[design.condition].value_counts().items():
-        if sample_count < MIN_SAMPLES_PER_GROUP:
+def _check_design(design: Design, sample: str) -> None:
+    """Raise unless the conditions are replicated, the pairs complete and the model estimable."""
+    conditions, names = design.samples[design.condition], design.nuisance_names
+    for group, sample_count in conditions.value_counts().items():
+        if not design.is_trend and sample_count < MIN_SAMPLES_PER_GROUP:
             raise ValueError(
                 f"The condition {group!r} has {format_count(sample_count, 'sample')} in "
                 f"sample={sample!r}. Samples, not cells, are the replicates, and the test needs at "
                 "least two in each condition. Pass a sample= column that identifies the "
                 "replicates, or other groups=."
             )
-
-
-def _check_pairs(design: Design, paired_by: str) -> None:
-    sample_counts = pd.crosstab(
-        design.samples[paired_by].array, design.samples[design.condition].array
-    )
-    is_invalid = (sample_counts > 1).any(axis=1) | (sample_counts.sum(axis=1) < 2)
-    if is_invalid.any():
-        raise ValueError(
-            f"The pairs are incomplete: each value of paired_by={paired_by!r} needs samples in two "
-            "or more conditions, and at most one in each, but "
-            f"{quote_names(sample_counts.index[is_invalid], 3)} does not. Set the condition of "
-            "unpaired samples to NaN, which excludes them, or omit paired_by=."
-        )
-
-
-def _check_estimable(design: Design) -> None:
-    names = design.nuisance_names
+    if (paired_by := design.paired_by) is not None:
+        counts = pd.crosstab(design.samples[paired_by].array, conditions.array)
+        if len(invalid := counts.index[(counts > 1).any(axis=1) | (counts.sum(axis=1) < 2)]):
+            raise ValueError(
+                f"The pairs are incomplete: each value of paired_by={paired_by!r} needs samples in "
+                f"two or more conditions, and at most one in each, but {quote_names(invalid, 3)} "
+                "does not. Set the condition of unpaired samples to NaN, which excludes them, or "
+                "omit paired_by=."
+            )
     if design.is_confounded(names):
         confounders = [name for name in names if design.is_confounded([name])] or names
         raise ValueError(

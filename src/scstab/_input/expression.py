@@ -1,7 +1,6 @@
-"""Read the expression or the counts, and the gene names, for a test of each gene."""
+"""Read the expression or the counts, and the gene names."""
 
-from collections.abc import Mapping
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import pandas as pd
@@ -10,57 +9,75 @@ from scipy import sparse
 
 from .._core.arguments import validate_string
 from .._core.arrays import load_into_memory
-from .._core.messages import join_words, quote_names
+from .._core.messages import ignore_duplicate_names, join_words, quote_names
 from .._core.threads import split_range
 from .._inference.stored import StoredData, iterate_inputs, load_cells
+from .._io.slots import ExpressionSource, list_matrices
 from ..stages import Input
 from ..stages._pipeline import Pipeline
-from .counts import are_counts, format_source_name, list_expression_sources, looks_like_counts
-from .preprocessing import read_stored_data
-
-_BLOCK_ENTRIES = 4_000_000
-_NORMALISATION_ADVICE = "Run sc.pp.normalize_total and sc.pp.log1p first."
-
-
-class ExpressionSource(NamedTuple):
-    layer: str | None
-    use_raw: bool
-
-    def __str__(self) -> str:
-        return ".raw" if self.use_raw else ".X" if self.layer is None else f"layers[{self.layer!r}]"
+from .columns import read_user_obs
+from .preprocessing import ENTRIES_PER_BLOCK, SAMPLED_CELL_COUNT, are_counts, read_stored_data
 
 
 def read_var(adata: AnnData, source: ExpressionSource) -> pd.DataFrame:
-    return load_into_memory(
-        adata.raw.var if source.use_raw and adata.raw is not None else adata.var
-    )
+    return load_into_memory(adata.raw.var if adata.raw and source.use_raw else adata.var)
+
+
+def format_source_name(layer: str | None, use_raw: bool) -> str:
+    if use_raw and layer is not None:
+        raise ValueError("Pass layer= or use_raw=True, not both.")
+    return "use_raw=True" if use_raw else ".X" if layer is None else f"layer={layer!r}"
+
+
+def _list_alternatives(adata: AnnData, source: ExpressionSource, *, counts: bool) -> list[str]:
+    """Return the names of the other matrices whose leading cells are, or are not, counts."""
+    return [
+        format_source_name(*other)
+        for other, values in list_matrices(adata).items()
+        if other != source and are_counts(values[:SAMPLED_CELL_COUNT]) == counts
+    ]
+
+
+def read_counts(adata: AnnData, layer: str | None, use_raw: bool) -> AnnData:
+    """Return the counts with ``.obs`` and ``.var``, and no slot that was computed from them."""
+    source, name = ExpressionSource(layer, use_raw), format_source_name(layer, use_raw)
+    values = load_into_memory(list_matrices(adata).get(source))
+    if values is None or not are_counts(values):
+        problem = "does not exist" if values is None else "holds values that are not counts"
+        advice = "No matrix looks like counts: store them in a layer, and pass its name as layer=."
+        if alternatives := _list_alternatives(adata, source, counts=True):
+            advice = f"These look like counts: {', '.join(alternatives)}."
+        raise ValueError(f"Thinning needs raw counts, and {name} {problem}. {advice}")
+    values = sparse.csr_matrix(values) if sparse.issparse(values) else np.asarray(values)
+    obs, var = read_user_obs(adata), read_var(adata, source).copy()
+    with ignore_duplicate_names():
+        return AnnData(values, obs, var, layers={layer: values} if layer else None)
 
 
 def read_genes(adata: AnnData, source: ExpressionSource) -> sparse.csc_matrix:
     """Return a CSC copy without explicit zeros. A sparse matrix is never densified."""
-    sources, source_name = list_expression_sources(adata), format_source_name(*source)
-    if source_name not in sources:
-        raise ValueError(
-            f"A marker test needs expression, and this object has no {source}. "
-            + _suggest_source(sources, "Put log-normalised expression into .X or a layer.")
-        )
-    genes = _convert_to_csc(sources[source_name])
-    parts = [genes.data[start:stop] for start, stop in split_range(genes.nnz, _BLOCK_ENTRIES)]
-    if not all(np.isfinite(part).all() for part in parts):
-        raise ValueError(f"{source} has NaN or infinity. Replace those, or pass another layer=.")
-    if all(map(are_counts, parts)):
-        del sources[source_name]
-        raise ValueError(
+    format_source_name(*source)  # raises for a layer together with use_raw
+    if (stored := list_matrices(adata).get(source)) is None:
+        problem = f"A marker test needs expression, and this object has no {source}."
+        advice = "Put log-normalised expression into .X or a layer."
+    else:
+        genes = _convert_to_csc(stored)
+        parts = [genes.data[a:b] for a, b in split_range(genes.nnz, ENTRIES_PER_BLOCK)]
+        if not all(np.isfinite(part).all() for part in parts):
+            raise ValueError(
+                f"{source} has NaN or infinity. Replace those, or pass another layer=."
+            )
+        if not all(map(are_counts, parts)):
+            return genes
+        problem = (
             f"{source} contains raw counts, in which a marker test would mostly find sequencing "
-            f"depth. {_suggest_source(sources, _NORMALISATION_ADVICE)}"
+            "depth."
         )
-    return genes
-
-
-def _suggest_source(sources: Mapping[str, Any], fallback: str) -> str:
-    usable = [name for name, values in sources.items() if not looks_like_counts(values)]
-    options = ["use_raw=False" if name == ".X" else name for name in usable]
-    return f"For values that are not counts, pass {' or '.join(options)}." if usable else fallback
+        advice = "Run sc.pp.normalize_total and sc.pp.log1p first."
+    if alternatives := _list_alternatives(adata, source, counts=False):
+        options = ["use_raw=False" if name == ".X" else name for name in alternatives]
+        advice = f"For values that are not counts, pass {' or '.join(options)}."
+    raise ValueError(f"{problem} {advice}")
 
 
 def _convert_to_csc(stored: Any) -> sparse.csc_matrix:
@@ -72,7 +89,7 @@ def _convert_to_csc(stored: Any) -> sparse.csc_matrix:
         genes.eliminate_zeros()
         return genes
     # Convert in blocks, because scipy's conversion allocates several times the size of its input.
-    blocks = split_range(values.shape[1], max(1, _BLOCK_ENTRIES // values.shape[0]))
+    blocks = split_range(values.shape[1], max(1, ENTRIES_PER_BLOCK // values.shape[0]))
     parts = [restore_zeros(np.asarray(values[:, start:stop], dtype)) for start, stop in blocks]
     return sparse.hstack(parts, format="csc")
 
@@ -90,21 +107,18 @@ def find_counts(adata: AnnData, layer: str | None) -> tuple[ExpressionSource, sp
     They may be recovered from normalised values. A dense matrix is read in blocks.
     """
     stored = read_stored_data(adata)
-    if layer is None:
-        source = _select_count_input(stored)
-    else:
-        if f"layers.{validate_string('layer', layer)}" not in stored.matrices:
-            raise ValueError(
-                f"layer={layer!r} is missing or not finite. Omit layer= to search for the counts."
-            )
-        source = Input(f"layers.{layer}")
+    if layer is not None and f"layers.{validate_string('layer', layer)}" not in stored.matrices:
+        raise ValueError(
+            f"layer={layer!r} is missing or not finite. Omit layer= to search for the counts."
+        )
+    source = _select_count_input(stored) if layer is None else Input(f"layers.{layer}")
     if source.counts is True:
         recovered = load_cells(stored, Pipeline(input=source)).counts
         assert recovered is not None
         counts = recovered.matrix
     else:
         counts = stored.matrices[source.slot].read()
-    blocks = split_range(counts.size, _BLOCK_ENTRIES)
+    blocks = split_range(counts.size, ENTRIES_PER_BLOCK)
     if not sparse.issparse(counts) or not all(are_counts(counts.data[a:b]) for a, b in blocks):
         raise ValueError(
             f"{_parse_slot(source.slot)} has negative or fractional values. Pass the raw counts as "

@@ -10,7 +10,9 @@ from .._core.errors import UnsupportedError
 from .._core.recipe import Recipe
 from .._core.states import GraphMethod
 from .._io.slots import read_adjacency
+from .._kernels.neighbors import to_euclidean
 from .._results.result import Result
+from ..stages._graphs import build_graph
 from .columns import read_labels
 from .representations import list_representations, read_coordinates
 
@@ -23,39 +25,25 @@ class ClusteredGeometry(NamedTuple):
     graph: sparse.csr_matrix
 
 
-def read_geometry(adata: AnnData, result: Result) -> ClusteredGeometry:
-    return read_recipe_geometry(adata, _require_coordinates(adata, result))
-
-
 def read_recipe_geometry(adata: AnnData, recipe: Recipe) -> ClusteredGeometry:
-    from .._kernels.neighbors import to_euclidean
-
-    coordinates = _read_recipe_coordinates(adata, recipe)
-    graph = read_clustered_graph(adata, recipe, coordinates)
+    coordinates = read_coordinates(adata, str(recipe.use_rep), recipe.n_pcs)
+    graph = _read_clustered_graph(adata, recipe)
     return ClusteredGeometry(to_euclidean(coordinates, recipe.metric), graph)
 
 
-def read_clustered_graph(
-    adata: AnnData, recipe: Recipe, coordinates: np.ndarray | None = None
-) -> sparse.csr_matrix:
-    """Return the stored graph, or else build it. Pass ``coordinates`` if they are already read."""
+def _read_clustered_graph(adata: AnnData, recipe: Recipe) -> sparse.csr_matrix:
+    """Return the stored graph, or else build it."""
     if recipe.obsp is not None and recipe.obsp in adata.obsp:
         graph = read_adjacency(adata, recipe.obsp)
         # PhenoGraph stores only the lower triangle.
         return graph + graph.T if recipe.method == GraphMethod.PHENOGRAPH else graph
-    from ..stages._graphs import build_graph
-
-    coordinates = _read_recipe_coordinates(adata, recipe) if coordinates is None else coordinates
+    coordinates = read_coordinates(adata, str(recipe.use_rep), recipe.n_pcs)
     column = recipe.graph_batch
     batches = None if column is None else read_labels(adata, column, "graph_batch").codes
     return build_graph(coordinates, recipe, batches, n_jobs=None).to_sparse()
 
 
-def _read_recipe_coordinates(adata: AnnData, recipe: Recipe) -> np.ndarray:
-    return read_coordinates(adata, str(recipe.use_rep), recipe.n_pcs)
-
-
-def _require_coordinates(adata: AnnData, result: Result) -> Recipe:
+def read_geometry(adata: AnnData, result: Result) -> ClusteredGeometry:
     recipe, staleness = result.recipe, result.staleness
     rerun_advice = "Run the scstab.tl tool again."
     if recipe is None:
@@ -71,7 +59,7 @@ def _require_coordinates(adata: AnnData, result: Result) -> Recipe:
     elif recipe.use_rep not in list_representations(adata):
         cause = f"{recipe.use_rep!r} has been removed from the object. Restore it."
     else:
-        return recipe
+        return read_recipe_geometry(adata, recipe)
     raise UnsupportedError(f"Boundaries are measured in the clustered coordinates, and {cause}")
 
 
@@ -83,7 +71,7 @@ def find_boundary_cells(adata: AnnData, result: Result) -> np.ndarray:
     can_build &= recipe.graph_batch is None or recipe.graph_batch in adata.obs.columns
     if has_changed or not (recipe.obsp in adata.obsp if recipe.obsp else can_build):
         return np.full(adata.n_obs, np.nan)
-    sources, targets = read_clustered_graph(adata, recipe).nonzero()
+    sources, targets = _read_clustered_graph(adata, recipe).nonzero()
     first, second = codes[sources], codes[targets]
     crossing = (first != second) & (first >= 0) & (second >= 0)
     boundary = np.zeros(adata.n_obs)

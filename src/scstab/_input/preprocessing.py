@@ -11,12 +11,13 @@ from scipy import sparse
 from .._core.arrays import load_dense, load_into_memory
 from .._core.threads import split_range
 from .._inference import stored
-from .._io.slots import get_recorded_params, has_matrix, read_setting
+from .._io.slots import get_recorded_params, list_matrices, read_setting
 from .columns import read_user_obs
-from .counts import SAMPLED_CELL_COUNT, are_counts
 from .representations import get_representation, list_obsm_representations
 
-_ENTRIES_PER_BLOCK = 4_000_000
+SAMPLED_CELL_COUNT = 200
+"""The number of leading cells by which the values of a matrix are classified."""
+ENTRIES_PER_BLOCK = 4_000_000
 
 
 def read_stored_data(
@@ -64,11 +65,12 @@ def _read_record(adata: AnnData, key: str) -> stored.PCARecord:
 
 
 def _read_gene_lists(adata: AnnData, var: pd.DataFrame) -> dict[str, np.ndarray]:
-    lists = {
-        f"var.{name}": column.isin([True]).to_numpy()
-        for name, column in var.items()
-        if (column.isin([True, False]) | column.isna()).all()
-    }
+    lists = {}
+    for name, column in var.items():
+        # The leading genes rule out most columns, for which isin is slow.
+        parts = (column.iloc[:100], column)
+        if all((part.isin([True, False]) | part.isna()).all() for part in parts):
+            lists[f"var.{name}"] = column.isin([True]).to_numpy()
     for key in adata.varm:
         if (values := load_dense(adata.varm[key])).ndim == 2 and values.dtype.kind == "f":
             lists[f"varm.{key}"] = np.nan_to_num(values).any(axis=1)
@@ -76,25 +78,19 @@ def _read_gene_lists(adata: AnnData, var: pd.DataFrame) -> dict[str, np.ndarray]
 
 
 def _read_matrices(adata: AnnData, var_names: pd.Index) -> dict[str, stored.StoredMatrix]:
-    slots: dict[str, tuple[Any, pd.Index]] = {
-        f"layers.{name}": (adata.layers[name], adata.var_names) for name in adata.layers if name
-    }
-    if adata.raw is not None:
-        slots["raw.X"] = (adata.raw.X, adata.raw.var_names)
-    if has_matrix(adata):
-        slots["X"] = (adata.X, adata.var_names)
     matrices = {}
-    for slot, (values, names) in slots.items():
+    for source, values in list_matrices(adata).items():
+        names = adata.raw.var_names if adata.raw and source.use_raw else adata.var_names
         sample = load_into_memory(values[:SAMPLED_CELL_COUNT])
         if sample.dtype.kind not in "fiu" or not np.isfinite(entries := _get_entries(sample)).all():
             continue
         is_signed = bool((entries < 0).any())
-        read = load_dense if is_signed and not sparse.issparse(sample) else read_sparse_matrix
-        matrices[slot] = stored.StoredMatrix(
+        read = load_dense if is_signed and not sparse.issparse(sample) else _read_sparse_matrix
+        matrices[source.slot] = stored.StoredMatrix(
             names,
             _locate_genes(var_names, names),
             are_counts(entries),
-            None if is_signed else read_sparse_matrix(sample),
+            None if is_signed else _read_sparse_matrix(sample),
             cache(partial(read, values)),
         )
     return matrices
@@ -107,6 +103,13 @@ def _read_finite_coordinates(adata: AnnData, key: str) -> np.ndarray:
 
 def _get_entries(matrix: Any) -> np.ndarray:
     return matrix.data if sparse.issparse(matrix) else np.asarray(matrix)
+
+
+def are_counts(values: Any) -> bool:
+    entries = _get_entries(load_into_memory(values))
+    return bool(
+        np.isfinite(entries).all() and (entries >= 0).all() and (entries == np.rint(entries)).all()
+    )
 
 
 def _locate_genes(names: pd.Index, matrix_names: pd.Index) -> np.ndarray:
@@ -123,22 +126,15 @@ def _number_duplicates(names: pd.Index) -> pd.MultiIndex:
     return pd.MultiIndex.from_arrays([series, series.groupby(series).cumcount()])
 
 
-def read_sparse_matrix(values: Any) -> sparse.csr_matrix:
+def _read_sparse_matrix(values: Any) -> sparse.csr_matrix:
     """Return canonical float32 CSR. It shares the memory of ``values`` if that is already so."""
     if not sparse.issparse(load_into_memory(values[:1])):
-        blocks = (_read_dense_block(values, *bounds) for bounds in _split_rows(values))
-        return sparse.vstack([sparse.csr_matrix(block) for block in blocks], format="csr")
+        bounds = split_range(values.shape[0], max(1, ENTRIES_PER_BLOCK // values.shape[1]))
+        blocks = (load_dense(values[a:b]).astype(np.float32, copy=False) for a, b in bounds)
+        return sparse.vstack(list(map(sparse.csr_matrix, blocks)), format="csr")
     matrix = sparse.csr_matrix(load_into_memory(values), dtype=np.float32)
     if not (matrix.has_canonical_format and matrix.data.all()):
         matrix = matrix.copy()
         matrix.sum_duplicates()
         matrix.eliminate_zeros()
     return matrix
-
-
-def _split_rows(values: Any) -> list[tuple[int, int]]:
-    return split_range(values.shape[0], max(1, _ENTRIES_PER_BLOCK // values.shape[1]))
-
-
-def _read_dense_block(values: Any, start: int, stop: int) -> np.ndarray:
-    return load_dense(values[start:stop]).astype(np.float32, copy=False)

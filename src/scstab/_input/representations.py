@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from anndata import AnnData
 
-from .._core.arrays import load_dense, validate_coordinates
+from .._core.arrays import TABLE_TYPES, load_dense, validate_coordinates
 from .._core.messages import quote_names
 from .._io.layout import list_managed_slots
 from .._io.slots import find_representation, has_matrix
@@ -47,23 +47,20 @@ def _describe_slot(use_rep: str) -> str:
 def list_obsm_representations(adata: AnnData) -> list[str]:
     """Return the numeric ``.obsm`` entries, except scstab's own tables of scores."""
     managed = list_managed_slots(adata)["obsm"]
-    return [
-        name
-        for name, values in adata.obsm.items()
-        if len(getattr(values, "shape", ())) == 2
-        and all(dtype.kind in "fiu" for dtype in _list_dtypes(values))
-        and name not in managed
-    ]
+    return [name for name in adata.obsm if name not in managed and _is_numeric(adata.obsm[name])]
+
+
+def _is_numeric(values: Any) -> bool:
+    if len(getattr(values, "shape", ())) != 2:
+        return False
+    dtypes = dict(values.dtypes).values() if isinstance(values, TABLE_TYPES) else [values.dtype]
+    return all(dtype.kind in "fiu" for dtype in dtypes)
 
 
 def list_representations(adata: AnnData) -> list[str]:
     """Return every valid value of ``use_rep``."""
     names = list_obsm_representations(adata)
     return [*names, "X"] if has_matrix(adata) else names
-
-
-def _list_dtypes(values: Any) -> list[Any]:
-    return list(dict(values.dtypes).values()) if hasattr(values, "dtypes") else [values.dtype]
 
 
 def list_clustering_representations(adata: AnnData) -> list[str]:

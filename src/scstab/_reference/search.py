@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from .._core.arrays import sample_evenly
-from .._core.recipe import Parameter, Parameters, RepresentationShape, has_ordered_columns
+from .._core.arrays import has_ordered_columns, sample_evenly
+from .._core.recipe import Parameter, Parameters
 from .._core.states import Source
 from .._kernels.graph import build_umap_graph
 from .._kernels.misfit import ClusterConnections, Misfit
@@ -37,6 +37,11 @@ _NOT_COORDINATES = re.compile("^_|knn|indices|distances", re.IGNORECASE)
 _COMPUTED_BEFORE_CLUSTERING = re.compile("^X$|pca|harmony|lsi|svd|scvi|spectral", re.IGNORECASE)
 _MAX_MEMBERSHIP_ARI, _MEMBERSHIP_CELL_COUNT = 0.8, 2_000
 """Above this ARI between its row maxima and the labels, a matrix is derived from them."""
+
+
+class RepresentationShape(NamedTuple):
+    width: int
+    is_ordered: bool
 
 
 class GraphSettings(NamedTuple):

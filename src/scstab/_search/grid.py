@@ -14,9 +14,8 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 
-from .._core.arrays import compute_digest
+from .._core.arrays import compute_digest, has_ordered_columns
 from .._core.messages import emit_warning, join_words
-from .._core.recipe import has_ordered_columns
 from .._execute.runner import ProgressBar
 from .._input.representations import check_n_pcs, read_coordinates
 from .._results.recovery import RecoveryThresholds

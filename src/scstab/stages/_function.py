@@ -10,10 +10,10 @@ from scipy import sparse
 
 from .._core.arrays import load_dense, validate_coordinates
 from .._core.labels import encode_labels
+from .._core.libraries import LIBRARY_LOCK
 from .._core.messages import ignore_duplicate_names
 from .._core.names import get_function_name
 from .._core.recipe import Parameter, Parameters
-from .._core.scanpy_calls import LIBRARY_LOCK
 from .._core.states import Source
 from ._base import Stage
 from ._cells import Cells

@@ -12,7 +12,7 @@ import numpy as np
 
 from .._core.arrays import load_dense
 from .._core.errors import UnsupportedError
-from .._core.scanpy_calls import LIBRARY_LOCK
+from .._core.libraries import LIBRARY_LOCK
 from .._core.threads import split_range
 from ._expression import Expression
 from ._normalization import compute_pearson_residuals, invert_values, transform_values

@@ -27,7 +27,6 @@ from .._core.threads import resolve_thread_count
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.clustering import read_clustering_inputs
 from .._input.columns import read_labels
-from .._input.counts import list_expression_sources
 from .._input.geometry import ClusteredGeometry, read_recipe_geometry
 from .._input.representations import list_clustering_representations, list_representations
 from .._io.commit import check_slots_free, check_writable_adata, commit_result, validate_key
@@ -35,6 +34,7 @@ from .._io.fingerprints import compute_fingerprints
 from .._io.layout import list_result_keys
 from .._io.results import read_result
 from .._io.schema import escape_key, format_default_key
+from .._io.slots import list_matrices
 from .._reference.context import complete_neighbor_parameters
 from .._results.result import Result
 from .._runs.reference import Reference
@@ -143,7 +143,7 @@ def boundaries(
 def add_boundaries(adata: AnnData, result: Result, random_state: int, n_jobs: int | None) -> Result:
     """Return ``result`` with the split tests of its labels, if there is expression."""
     analysis = BoundaryAnalysis.load(AnalysisContext(adata, replace(result, analyses={})))
-    if not list_expression_sources(adata) or analysis.unavailable:
+    if not list_matrices(adata) or analysis.unavailable:
         return result
     settings = analysis.settings._replace(random_state=random_state)
     entry = build_entry(analysis.run_tests(settings, n_jobs), settings, analysis.covariates)

@@ -18,7 +18,7 @@ from .._execute.engines import EngineChoice
 from .._execute.preprocessing import get_preprocessor
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.columns import read_labels
-from .._input.counts import format_source_name, read_counts
+from .._input.expression import format_source_name, read_counts
 from .._runs.runs import Plan, Run, check_run_count, derive_seed, make_unchanged_run
 from .._runs.subsamples import (
     SUBSAMPLE_FRACTION,

@@ -12,8 +12,7 @@ from .._core.states import Reproduction
 from .._execute.engines import EngineChoice
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.clustering import read_clustering_inputs
-from .._input.columns import read_labels
-from .._input.partitions import read_partitions
+from .._input.columns import read_labels, read_partitions
 from .._io.commit import check_writable_adata
 from .._io.references import load_reference, load_stated_steps
 from .._io.results import read_previous_result, save_result

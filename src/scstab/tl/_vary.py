@@ -14,10 +14,11 @@ from .._core.arguments import (
     validate_metric,
     validate_string,
 )
+from .._core.arrays import has_ordered_columns
 from .._core.errors import UnsupportedError
 from .._core.messages import format_count, join_words, quote_names
 from .._core.names import slugify
-from .._core.recipe import Recipe, has_ordered_columns
+from .._core.recipe import Recipe
 from .._core.states import PerturbationKind
 from .._execute.engines import EngineChoice
 from .._execute.preprocessing import select_top_genes

@@ -16,23 +16,17 @@ from ..._core.messages import quote_names
 from ..._core.staleness import Staleness
 from ..._core.states import ResultType, Separation
 from ..._core.threads import map_in_threads
-from ..._input.counts import (
-    SAMPLED_CELL_COUNT,
-    are_counts,
-    format_source_name,
-    list_expression_sources,
-)
 from ..._input.expression import (
-    ExpressionSource,
     make_gene_names,
     map_gene_symbols,
     read_var,
     restore_zeros,
 )
+from ..._input.preprocessing import SAMPLED_CELL_COUNT, are_counts
 from ..._io.entries import open_entry, read_entry
 from ..._io.fingerprints import check_staleness
 from ..._io.layout import list_result_keys
-from ..._io.slots import read_column, read_setting
+from ..._io.slots import ExpressionSource, list_matrices, read_column, read_setting
 from ..._results.result import Result
 from ..runs import adjust_p_values
 from .artefacts import Covariate
@@ -193,7 +187,7 @@ def read_sampled_expression(
 
 def _select_source(adata: AnnData, layer: str | None) -> tuple[ExpressionSource, Any]:
     """Prefer values that are not centred, then ``.X`` and ``.raw`` to a layer, then more genes."""
-    matrices = list_expression_sources(adata)
+    matrices = list_matrices(adata)
     layers = [ExpressionSource(name, False) for name in adata.layers if name]
     if layer is not None and (layer, False) not in layers:
         raise ValueError(
@@ -203,8 +197,7 @@ def _select_source(adata: AnnData, layer: str | None) -> tuple[ExpressionSource,
     sources = [ExpressionSource(layer, False)]
     if layer is None:
         sources += [ExpressionSource(None, True), *layers]
-    names = {source: format_source_name(*source) for source in sources}
-    stored = {source: matrices[name] for source, name in names.items() if name in matrices}
+    stored = {source: matrices[source] for source in sources if source in matrices}
     if not stored:
         raise UnsupportedError("There is no expression. Put counts or log values into .X.")
 

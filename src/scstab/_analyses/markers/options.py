@@ -12,8 +12,8 @@ from ..._core.arguments import validate_choice, validate_string
 from ..._core.arrays import load_into_memory
 from ..._core.labels import Labels, encode_labels
 from ..._core.messages import emit_warning, logger, quote_names
-from ..._input.expression import ExpressionSource, make_gene_names, read_genes, read_var
-from ..._io.slots import get_recorded_params, read_column, read_setting
+from ..._input.expression import make_gene_names, read_genes, read_var
+from ..._io.slots import ExpressionSource, get_recorded_params, read_column, read_setting
 from ..runs import MatchedPartition
 from .ranking import METHODS, MarkerTest, compute_cluster_scores, sort_genes
 

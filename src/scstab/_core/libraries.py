@@ -1,17 +1,33 @@
-"""Defer Ctrl-C while a library that cannot handle it is running."""
+"""Call libraries that are not thread-safe, or that cannot handle Ctrl-C."""
 
 import signal
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager
 from functools import partial
+from types import ModuleType
 from typing import Any
 
+LIBRARY_LOCK = threading.RLock()
+"""Held by any code that may call scanpy or seed igraph, neither of which is thread-safe.
+
+scanpy's preset and igraph's generator are process-wide, and numba's workqueue layer aborts the
+process if two threads enter scanpy's parallel kernels.
+"""
 TERMINATION_SIGNALS = [
     number
     for number in signal.Signals
     if number.name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK")
 ]
+
+
+@contextmanager
+def use_scanpy() -> Iterator[ModuleType]:
+    """Yield the scanpy module under its version 1 preset, in one thread at a time."""
+    import scanpy as sc
+
+    with LIBRARY_LOCK, sc.settings.override(preset=sc.Preset.ScanpyV1):
+        yield sc
 
 
 @contextmanager
