@@ -21,13 +21,15 @@ _ORDERED_NAMES = re.compile("pca|harmony|lsi|svd|diffmap|spectral", re.IGNORECAS
 def load_into_memory(value: Any) -> Any:
     """Load a backed, lazy or Dask value, or each value of a mapping. Return others unchanged."""
     match value:
+        case Dataset2D():  # which is a Mapping too
+            return value.to_memory()
         case Mapping():
             return {key: load_into_memory(item) for key, item in value.items()}
         case types.DaskArray():
             return value.compute()
         case types.H5Dataset() | types.ZarrArray():
             return value[...]
-    return value.to_memory() if isinstance(value, types.CSDataset | Dataset2D) else value
+    return value.to_memory() if isinstance(value, types.CSDataset) else value
 
 
 def load_dense(values: Any) -> np.ndarray:
