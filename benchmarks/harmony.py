@@ -24,7 +24,7 @@ from sklearn.cluster import KMeans
 from scstab._inference.harmony import infer_harmony
 from scstab.stages import Cells, Harmony
 
-SEEDS = range(2000, 2105)
+SEEDS, OTHER_SEEDS = range(2000, 2105), range(3000, 3100)
 """The method was shaped on other seeds."""
 DESIGNS = {
     "ifnb": [
@@ -232,7 +232,7 @@ def report_scale(cell_count: int = 200_000) -> None:
 
 ROWS: dict[str, Callable[[], None]] = {
     "columns": lambda: report_columns(map(draw_case, SEEDS)),
-    "other_corrections": lambda: report_other_corrections(map(draw_other_correction, SEEDS[:50])),
+    "other_corrections": lambda: report_other_corrections(map(draw_other_correction, OTHER_SEEDS)),
     "speed": report_speed,
     "scale": report_scale,
 }

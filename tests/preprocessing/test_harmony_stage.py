@@ -236,6 +236,13 @@ def test_other_correction_is_not_called_harmony(method):
     assert infer(coordinates + shifts) is None
 
 
+@pytest.mark.parametrize("column", ["donor", "condition", "unrelated"])
+def test_combat_of_the_coordinates_is_not_called_harmony(column):
+    adata = AnnData(make_cells().coordinates.copy(), make_cells().obs)
+    sc.pp.combat(adata, A.obs[column])
+    assert infer(adata.X.astype(np.float32)) is None
+
+
 def test_smoothing_between_distinct_cell_lines_is_not_called_harmony():
     adata = read_dataset("mixology_5cl")
     sc.pp.normalize_total(adata, target_sum=1e4)

@@ -16,6 +16,8 @@ _MAX_COMPONENT_CORRELATION = 0.01
 _LEADING_COMPONENT_COUNT = 5
 _AMPLITUDE_WEIGHT = 0.1
 """A wrong overall factor counts less than a wrong direction, since a parameter may correct it."""
+_COLLAPSED_WEIGHT = 0.2
+"""For one component that has lost its variance, as that of a small, removed cluster does."""
 _EIGENVALUE_TOLERANCE, _SOLVER_TOLERANCE = 5e-4, 0.25
 """The relative error of a component's variance, after an exact solver and an approximate one."""
 _POWER_EXPONENT = 9
@@ -76,7 +78,7 @@ class StoredComponents:
     def compute_residuals(self, cells: Cells) -> np.ndarray:
         """Return a vector whose norm is the candidate's relative error, up to an offset."""
         if self.is_overwritten:
-            return _subtract(*self._compute_covariances(cells))
+            return self._compare_variances(cells)
         projection, indices, signs = self._align(self._project_all(cells))
         residuals = _subtract(_center(projection), self._centered)
         if not self.is_randomized:
@@ -91,21 +93,16 @@ class StoredComponents:
             self._derive_loadings(cells), self._get_loadings(cells)[:, indices] * signs
         )
 
-    def compute_remaining_error(self, cells: Cells) -> float:
-        """Return the error of the recorded variances, except the one that has fallen most.
-
-        A small cluster often has a component of its own, which vanishes if it is removed.
-        """
-        actual, expected = self._compute_covariances(cells)
-        kept = np.delete(np.arange(len(actual)), (expected - actual).diagonal().argmax())
-        return float(np.linalg.norm(_subtract(actual[kept][:, kept], expected[kept][:, kept])))
-
-    def _compute_covariances(self, cells: Cells) -> tuple[np.ndarray, np.ndarray]:
-        """Return the covariance of ``cells`` on the loadings, and the recorded one."""
+    def _compare_variances(self, cells: Cells) -> np.ndarray:
+        """Return the residuals of the covariance of ``cells`` on the loadings, from the record."""
         assert self.record.variances is not None
         projection = _center(self._project_all(cells)[:, : self.coordinates.shape[1]])
         covariance = projection.T @ projection / (len(projection) - 1)
-        return covariance, np.diag(self.record.variances[: len(covariance)])
+        variances = self.record.variances[: len(covariance)]
+        ratios, weights = covariance.diagonal() / variances, np.ones(len(variances))
+        if ratios.min() < np.median(ratios) / 2:
+            weights[ratios.argmin()] = _COLLAPSED_WEIGHT
+        return _subtract(covariance * np.outer(weights, weights), np.diag(variances * weights**2))
 
     def confirm(self, cells: Cells, *, is_approximate: bool = False) -> ConfirmedPCA | None:
         """Return the PCA of ``cells`` if a replay gives the stored components, in their order."""

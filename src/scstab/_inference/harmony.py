@@ -149,7 +149,7 @@ class _StoredCorrection:
 
     def find_stage(self) -> _Trial | None:
         batch = [name for name in self.obs if name in self._best_columns]
-        if self._get_misfit(batch) > _MAX_ERROR:
+        if self._get_misfit(batch) > _MAX_ERROR or self._is_affine(batch):
             return None
         # Harmony sees only a cell's direction. Where seeds differ much, a trial alone would not
         # tell it from a correction that is smoothed over distances.
@@ -167,6 +167,18 @@ class _StoredCorrection:
         if not trial.is_match and trial.error <= limit:  # one pair gives a noisy seed error
             trial = self.run_trial(trial.stage, _CONFIRMATION_SEEDS)
         return trial if trial.is_match else None
+
+    def _is_affine(self, batch: list[str]) -> bool:
+        """Return whether each batch's columns are only shifted and scaled, as by ComBat."""
+        squares = 0.0
+        for rows in self.obs.groupby(batch).indices.values():
+            before, after = (
+                x[rows] - x[rows].mean(axis=0, dtype=float)
+                for x in (self.uncorrected, self.corrected)
+            )
+            slopes = (before * after).sum(axis=0) / np.maximum(np.square(before).sum(axis=0), 1e-30)
+            squares += np.square(after - slopes * before).sum()
+        return math.sqrt(squares) <= _SATURATION_ERROR * self.norm
 
     def _compare_neighbors(self, corrected: np.ndarray, batch: list[str]) -> list[np.ndarray]:
         """Return the squared relative differences between the corrections of nearest neighbours.

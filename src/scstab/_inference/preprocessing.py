@@ -1,6 +1,5 @@
 """Infer the stages that produced a representation, and check stated ones against it."""
 
-import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from dataclasses import replace
@@ -140,14 +139,12 @@ def _recover_components(stored: StoredData, own: StoredComponents) -> StoredComp
         if candidate.error <= ROUNDING_ERROR or is_near:
             break
     best = min(candidates, key=lambda candidate: candidate.error, default=None)
-    if best is None or not math.isfinite(best.error):
+    if best is None or best.error > _MAX_APPROXIMATION_ERROR:
         return None
     is_estimated = best.error > ROUNDING_ERROR
     cells = best.search.apply(
         best.search.list_equivalents(best.stages)[0] if is_estimated else best.stages
     )
-    if min(best.error, own.compute_remaining_error(cells)) > _MAX_APPROXIMATION_ERROR:
-        return None
     max_error = _MAX_APPROXIMATION_ERROR if is_estimated else ROUNDING_ERROR
     if np.linalg.norm(own.compute_residuals(cells)) <= max_error:
         return None
