@@ -53,39 +53,41 @@ def draw_cells(cell_count: int) -> AnnData:
     return adata
 
 
-def add_results(adata: AnnData) -> AnnData:
-    adata.obs["cell_type"] = pd.Categorical((adata.obs["leiden"].cat.codes // 2).astype(str))
-    tl.stability(adata, "leiden", embed="fixed", snc=False, engine="fast", progress=False)
-    tl.markers(adata)
-    tl.differential_expression(adata, **DESIGN)
-    tl.snc(adata, local=True, n_draws=150, max_cells=MAX_SNC_CELL_COUNT)
-    return adata
+def add_labels(adata: AnnData) -> None:
+    codes = cluster_cells(adata).obs["leiden"].cat.codes
+    adata.obs["cell_type"] = pd.Categorical((codes // 2).astype(str))
 
 
-def add_searches(adata: AnnData) -> AnnData:
-    """Add searches with few runs. Their readers' work does not depend on the number of runs."""
-    options = {"n_runs": 2, "embed": "fixed", "engine": "fast", "progress": False}
-    tl.resolution_sweep(adata, null=False, **options)
-    tl.grid_search(adata, n_pcs=[10, COMPONENT_COUNT], n_neighbors=15, resolutions=1, **options)
-    return adata
+_FIXED = {"embed": "fixed", "engine": "fast", "progress": False}
+STEPS: list[Callable[[AnnData], object]] = [
+    add_labels,
+    partial(tl.stability, reference="leiden", snc=False, **_FIXED),
+    tl.markers,
+    partial(tl.differential_expression, **DESIGN),
+    partial(tl.snc, local=True, n_draws=150, max_cells=MAX_SNC_CELL_COUNT),
+    # The work of reading a search does not depend on its number of runs.
+    partial(tl.resolution_sweep, null=False, n_runs=2, **_FIXED),
+    partial(tl.grid_search, n_pcs=[10, 20], n_neighbors=15, resolutions=1, n_runs=2, **_FIXED),
+]
 
 
 def prepare_file(cell_count: int, directory: Path, step_count: int) -> Path:
-    """Return the file after the first ``step_count`` steps. Each step's output is cached."""
+    """Return the file after the first ``step_count`` of ``STEPS``. Each step's file is cached."""
     path = directory / f"{cell_count}_{step_count}.h5ad"
     if not path.exists():
-        if step_count:
-            step = (cluster_cells, add_results, add_searches)[step_count - 1]
-            adata = step(anndata.read_h5ad(prepare_file(cell_count, directory, step_count - 1)))
+        if step_count > 1:
+            adata = anndata.read_h5ad(prepare_file(cell_count, directory, step_count - 1))
         else:
             adata = draw_cells(cell_count)
-        adata.write_h5ad(path)
+        STEPS[step_count - 1](adata)
+        adata.write_h5ad(partial_path := path.with_suffix(".partial.h5ad"))
+        partial_path.rename(path)
     return path
 
 
 def iterate_tool_calls(adata: AnnData) -> Calls:
     """Yield the calls of ``tl``. Only ``stability`` and ``set_reference`` check the recipe."""
-    yield "tl.stability", partial(tl.stability, adata, progress=False)
+    yield "tl.stability", partial(tl.stability, adata, "leiden", progress=False)
     yield "tl.markers", partial(tl.markers, adata)
     yield "tl.differential_expression", partial(tl.differential_expression, adata, **DESIGN)
     checked = adata.copy()
@@ -181,14 +183,14 @@ def measure_command(path: Path) -> str:
         "print(f'{sum(os.times()[:4]):.2f} s, {int(peak) / 1024:,.0f} MB')"
     )
     with TemporaryDirectory() as directory:
-        command = [sys.executable, "-c", script, path, "--out", directory]
+        command = [sys.executable, "-c", script, path, "--reference", "leiden", "--out", directory]
         return subprocess.check_output(command, text=True).splitlines()[-1]
 
 
 def measure_groups(cell_count: int, groups: list[str], directory: Path) -> dict[str, str]:
     costs = {}
     for group in groups:
-        path = prepare_file(cell_count, directory, 3 if group in READERS else 1)
+        path = prepare_file(cell_count, directory, len(STEPS) if group in READERS else 1)
         if group == "command":
             costs["the scstab command"] = measure_command(path)
             continue

@@ -64,7 +64,8 @@ def build_embedding_data(
         "score": _to_percentages(scores),
         "confidence": _to_percentages(summary.assignments["confidence"].to_numpy()[cells]),
         "moves": [
-            moved.assign(destination=indices[moved["destination"]]).to_dict("list")
+            {key: column.tolist() for key, column in moved.items()}
+            | {"destination": indices[moved["destination"]].tolist()}
             for moved in map(Destinations.find_moved_cells, destinations.values())
         ],
     }

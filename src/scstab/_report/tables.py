@@ -4,6 +4,7 @@ import re
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
+import numpy as np
 import pandas as pd
 from markupsafe import Markup, escape
 
@@ -34,7 +35,14 @@ class Table(NamedTuple):
 def list_records(table: pd.DataFrame) -> list[Record]:
     """Return the rows of ``table``, including a named index."""
     table = table.reset_index(drop=table.index.names == [None])
-    return table.astype(object).where(table.notna(), None).to_dict("records")
+    # DataFrame.where and to_dict work column by column, which is slow on small tables.
+    cells = table.to_numpy(object)
+    keys, rows = list(table), np.where(pd.isna(cells), np.array(None), cells).tolist()
+    return [dict(zip(keys, map(_to_python_value, row), strict=True)) for row in rows]
+
+
+def _to_python_value(value: object) -> object:
+    return value.item() if isinstance(value, np.generic) else value
 
 
 def build_table(
@@ -95,6 +103,8 @@ class ClusterLinks:
 
 def render_links(text: str, names_by_index: Mapping[int, str]) -> Markup:
     """Escape ``text``, and link each marked name whose index is in ``names_by_index``."""
+    if _START not in text:
+        return escape(text)
 
     def render_link(mention: re.Match[str]) -> str:
         index, short_name = mention.groups()

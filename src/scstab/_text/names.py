@@ -86,9 +86,10 @@ def format_recovery(recovered_count: int, run_count: int) -> str:
 
 def format_run(result: Result, run: str) -> str:
     """Return a noun phrase for a run. A numbered run keeps the number in its stored name."""
-    perturbation, parameter, value = result.runs.loc[run, ["perturbation", "parameter", "value"]]
+    row = result.runs.loc[run]  # A list of columns in .loc would take most of the time.
+    perturbation, parameter, value = row["perturbation"], row["parameter"], row["value"]
     if is_control(perturbation):
-        return f"{format_perturbation(result, perturbation)}, seed {result.runs['seed'][run]}"
+        return f"{format_perturbation(result, perturbation)}, seed {row['seed']}"
     kind = result.perturbation_info[perturbation].kind
     if kind == PerturbationKind.COMPARE:
         return f"partition {value}"
