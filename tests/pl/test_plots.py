@@ -247,6 +247,7 @@ def test_embedding_limits_fit_subclusters(compared):
     ax = pl.embedding(compared, "part", score="ecs", show=False)
     assert np.ptp(ax.get_xlim()) < 1.2 * np.ptp(compared.obsm["X_umap"][:100, 0])
     assert "(not drawn): 150 cells" in words(ax)
+    assert words(pl.embedding(compared, "part", show=False)).count("(not drawn)") == 1
 
 
 def test_annotation_rescores_cells_in_embedding_and_overview(compared):
@@ -453,3 +454,11 @@ def test_invalid_arguments_create_no_figure(scored, plot, options, cause):
     with assert_rejected(scored, cause):
         plot(scored, **options)
     assert not plt.get_fignums()
+
+
+@pytest.mark.parametrize("plot", [pl.scores, pl.embedding])
+def test_several_panels_reject_ax_before_drawing(scored, plot):
+    _, ax = plt.subplots()
+    with pytest.raises(ValueError, match="Pass score="):
+        plot(scored, ax=ax)
+    assert not ax.has_data()

@@ -208,6 +208,7 @@ def embedding(
     for name in scores:
         values, colorbar = compute_cell_colouring(result, name, perturbation)
         view.add_score_panel(plot, "", values, colorbar, labels)
+        plot.caption, plot.panels[-1].caption = plot.panels[-1].caption, ""  # They are all equal.
     return plot.show(show)
 
 
