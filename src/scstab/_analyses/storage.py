@@ -94,7 +94,9 @@ class StoredAnalysis(Analysis):
         self.noun = replace(self._result, annotation=self.annotation).noun
         self._labels = self._read_labels()
         self.matches_labels = self.annotation == result.annotation and self._labels is not None
-        self._source = _parse_source(adata, self.get_param(self.source_param))
+        sources = {str(source): source for source in list_matrices(adata)}
+        self._source = sources.get(self.get_param(self.source_param))
+        """``None`` if the tested matrix has been removed."""
         staleness = check_analysis_staleness(adata, self._result, self.entry["fingerprints"])
         if not staleness.cells_changed and self._has_edited_expression():
             staleness = replace(staleness, matrices=(str(self._source),))
@@ -156,11 +158,6 @@ class StoredAnalysis(Analysis):
             return False
         current = _compute_gene_checksums(self.context.adata, self._source)
         return not Counter(current.tolist()) <= Counter(self.entry["checksums"].tolist())
-
-
-def _parse_source(adata: AnnData, text: str | None) -> ExpressionSource | None:
-    """Return the source that prints as ``text``, or ``None`` if its matrix has been removed."""
-    return next((source for source in list_matrices(adata) if str(source) == text), None)
 
 
 def _compute_gene_checksums(adata: AnnData, source: ExpressionSource) -> np.ndarray:
