@@ -1,15 +1,13 @@
 """Tools. Each reruns or measures something, and writes the result into the AnnData."""
 
-from ._boundaries import boundaries
+from ._analyses import boundaries, differential_expression, markers
 from ._cells import leave_out, subsample, thin_counts
 from ._clear import clear
-from ._differential_expression import differential_expression
-from ._markers import markers
 from ._search import grid_search, resolution_sweep
-from ._set_reference import set_reference
 from ._settings import integration_seed, n_neighbors, resolution, seed
 from ._snc import snc
 from ._stability import compare, stability
+from ._statement import set_reference
 from ._vary import representation, vary
 
 __all__ = [

@@ -40,12 +40,25 @@ key_added
 random_state
     An integer or a :class:`numpy.random.Generator`. It seeds subsamples, thinning, Harmony and the
     ``seed`` runs. Other runs keep the reference's clustering seed.
+{progress_options}""",
+    "progress_options": """\
 n_jobs
     By default every usable core. Results do not depend on it.
 progress
     Show a progress bar.
 copy
     Return a copy, and leave ``adata`` as it is.""",
+    "n_jobs_and_copy": """\
+n_jobs
+    By default every usable core. Results do not depend on it.
+copy
+    Return a copy, and leave ``adata`` as it is.""",
+    "search_options": """\
+embed
+    ``"auto"`` reruns the preprocessing on each subsample, if it can for every representation.
+    ``"standard"`` raises if it cannot. ``"fixed"`` keeps the stored coordinates.
+engine
+    ``"scanpy"`` clusters with scanpy, and the others with scstab's kernels.""",
     "store": """\
 store
     Where the result keeps its partitions: ``"obs"``, a column each, or ``"obsm"``, one table, so

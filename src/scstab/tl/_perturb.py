@@ -26,7 +26,7 @@ from .._runs.reference import Preprocessing, Reference
 from .._runs.runs import Plan, list_functions
 from ..stages import Function
 from ..stages._pipeline import Pipeline
-from ._boundaries import add_boundaries
+from ._analyses import add_boundaries
 from ._labels import resolve_published_reference, resolve_reference_name
 from ._preprocessing import check_available, prepare_subclusterers, resolve_preprocessing
 from ._statement import (

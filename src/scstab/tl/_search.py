@@ -52,6 +52,7 @@ from .._search.storage import (
     save_search,
 )
 from .._search.sweep import MIN_SHARE, SweepRule, run_sweep
+from ._docs import with_shared_docs
 from ._perturb import validate_store
 from ._search_input import (
     add_preprocessing,
@@ -63,6 +64,7 @@ from ._search_input import (
 
 
 @accept_accessors
+@with_shared_docs
 def resolution_sweep(
     adata: AnnData,
     *,
@@ -121,11 +123,7 @@ def resolution_sweep(
     margin
         If given, the median ARI must also exceed the null's by this much, or by three quarters of
         the distance to 1 if that is less.
-    embed
-        ``"auto"`` reruns the preprocessing on each subsample, if it can for every representation.
-        ``"standard"`` raises if it cannot. ``"fixed"`` keeps the stored coordinates.
-    engine
-        ``"scanpy"`` clusters with scanpy, and the others with scstab's kernels.
+    {search_options}
     key_added
         The key of the result.
     store
@@ -133,12 +131,7 @@ def resolution_sweep(
         where this key has kept them so far, or ``"obs"``.
     random_state
         Seeds the clusterer, the subsamples and the Gaussian nulls.
-    n_jobs
-        By default every usable core. Results do not depend on it.
-    progress
-        Show a progress bar.
-    copy
-        Return a copy, and leave ``adata`` as it is.
+    {progress_options}
 
     Returns
     -------
@@ -216,6 +209,7 @@ def resolution_sweep(
 
 
 @accept_accessors
+@with_shared_docs
 def grid_search(
     adata: AnnData,
     *,
@@ -281,21 +275,12 @@ def grid_search(
         How many subsamples, and the share of cells in each.
     min_jaccard, min_recovery
         As in :func:`scstab.get.clusters`.
-    embed
-        ``"auto"`` reruns the preprocessing on each subsample, if it can for every representation.
-        ``"standard"`` raises if it cannot. ``"fixed"`` keeps the stored coordinates.
-    engine
-        ``"scanpy"`` clusters with scanpy, and the others with scstab's kernels.
+    {search_options}
     key_added
         The key of the result, and the name of its column.
     random_state
         Seeds the clusterer and the subsamples.
-    n_jobs
-        By default every usable core. Results do not depend on it.
-    progress
-        Show a progress bar.
-    copy
-        Return a copy, and leave ``adata`` as it is.
+    {progress_options}
 
     Returns
     -------

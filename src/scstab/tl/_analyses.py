@@ -1,6 +1,6 @@
-"""Test the boundaries between any labels."""
+"""The tools of the analyses: markers, differential expression and boundaries."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -18,15 +18,37 @@ from .._analyses.boundaries.evidence import (
     encode_clusters,
     read_sampled_expression,
 )
+from .._analyses.differential_expression.analysis import DifferentialExpression, encode_settings
+from .._analyses.differential_expression.pseudobulk import (
+    DEFAULT_TEST,
+    MAX_PRIOR_DFS,
+    MIN_CELLS,
+    GeneTest,
+    PseudobulkTest,
+    rerun_differential_expression,
+)
 from .._analyses.interface import AnalysisContext
-from .._analyses.storage import add_bookkeeping
-from .._core.arguments import Seed, validate_list, validate_seed, validate_string
+from .._analyses.markers.analysis import Markers
+from .._analyses.markers.options import read_marker_input, resolve_marker_options
+from .._analyses.markers.ranking import MarkerSettings, rerun_markers, resolve_cutoffs
+from .._analyses.storage import add_bookkeeping, save_analysis
+from .._core.arguments import (
+    Seed,
+    validate_choice,
+    validate_integer,
+    validate_list,
+    validate_proportion,
+    validate_seed,
+    validate_string,
+)
 from .._core.recipe import Recipe, build_recipe
 from .._core.states import ResultType
 from .._core.threads import resolve_thread_count
 from .._input.accessors import SlotKey, accept_accessors
 from .._input.clustering import read_clustering_inputs
 from .._input.columns import read_labels
+from .._input.design import read_design
+from .._input.expression import find_counts, make_gene_names, map_gene_symbols, read_var
 from .._input.geometry import ClusteredGeometry, read_recipe_geometry
 from .._input.representations import list_clustering_representations, list_representations
 from .._io.commit import check_slots_free, check_writable_adata, commit_result, validate_key
@@ -38,8 +60,173 @@ from .._io.slots import list_matrices
 from .._reference.context import complete_neighbor_parameters
 from .._results.result import Result
 from .._runs.reference import Reference
+from .._summary.result import open_result
+from ._docs import with_shared_docs
 
 _COMPONENT_COUNT, _NEIGHBOR_COUNT = 30, 15
+
+
+@accept_accessors
+@with_shared_docs
+def markers(
+    adata: AnnData,
+    key: SlotKey | None = None,
+    *,
+    n_genes: int | None = None,
+    within: int | None = None,
+    method: str | None = None,
+    layer: SlotKey | None = None,
+    use_raw: bool | None = None,
+    annotation: SlotKey | None = None,
+    gene_symbols: SlotKey | None = None,
+    n_jobs: int | None = None,
+    copy: bool = False,
+) -> AnnData | None:
+    """Rank the genes of each cluster's match in every stored run.
+
+    The match is the run's cluster with the best Jaccard index. It is scored against the run's other
+    cells as ``sc.tl.rank_genes_groups`` would. If you ran that on these clusters, under any key,
+    its method, expression and gene mask are the defaults. Otherwise they are Wilcoxon's test, and
+    ``.raw`` if there is one.
+
+    Parameters
+    ----------
+    adata
+        Cells with a stability result and normalised expression: sparse, dense or backed.
+    key
+        The result's key or its reference. It may be omitted when there is one result.
+    n_genes
+        How many of each cluster's top genes are its markers. By default 25, but at most an eighth
+        of the genes. Only genes with a positive score count.
+    within
+        A marker is kept in a run if it ranks this high there, with a positive score. By default
+        twice ``n_genes``, but at most a quarter of the genes.
+    method
+        ``"wilcoxon"``, ``"t-test"`` or ``"t-test_overestim_var"``.
+    layer
+        Test this layer.
+    use_raw
+        Whether to test ``.raw``.
+    annotation
+        An ``.obs`` column of cell types, to test in place of the clusters. Each cluster of a run
+        takes its majority label.
+    gene_symbols
+        The ``.var`` column by which tables and plots name the genes.
+    {n_jobs_and_copy}
+
+    Returns
+    -------
+    ``None``, or the copy. It writes ``uns[key]["markers"]``, for :func:`scstab.get.markers`.
+
+    Examples
+    --------
+    >>> import scstab
+    >>> adata = scstab.datasets.blobs()
+    >>> scstab.tl.seed(adata, n_runs=3, progress=False)
+    >>> scstab.tl.markers(adata, n_genes=5)
+    >>> int(scstab.get.markers(adata)["n_runs"].max())
+    3
+    """
+    check_writable_adata(adata, copy)
+    resolve_thread_count(n_jobs)
+    result = open_result(adata, key, annotation=annotation)
+    columns = result.reference_name, annotation
+    options = resolve_marker_options(adata, result.labels, columns, method, layer, use_raw)
+    if gene_symbols is not None:
+        map_gene_symbols(read_var(adata, options.source), gene_symbols)
+    test, genes, gene_names = read_marker_input(adata, options, n_jobs)
+    cutoffs = resolve_cutoffs(n_genes, within, len(gene_names))
+    settings = MarkerSettings(*test, *cutoffs, len(gene_names), str(options.source), annotation)
+    entry = rerun_markers(result, genes, gene_names, settings, n_jobs)
+    entry["params"] = settings._asdict() | {"gene_symbols": gene_symbols}
+    return save_analysis(adata, result, Markers.name, entry, source=options.source, copy=copy)
+
+
+@accept_accessors
+@with_shared_docs
+def differential_expression(
+    adata: AnnData,
+    key: SlotKey | None = None,
+    *,
+    sample: SlotKey,
+    condition: SlotKey,
+    groups: Sequence[object] | None = None,
+    paired_by: SlotKey | None = None,
+    covariates: SlotKey | Iterable[SlotKey] | None = None,
+    annotation: SlotKey | None = None,
+    layer: SlotKey | None = None,
+    test: GeneTest = DEFAULT_TEST,
+    alpha: float = 0.05,
+    min_cells: int = MIN_CELLS,
+    gene_symbols: SlotKey | None = None,
+    n_jobs: int | None = None,
+    copy: bool = False,
+) -> AnnData | None:
+    """Test each cluster's genes between conditions, in the reference and in every stored run.
+
+    A cluster's counts are summed by sample, so samples are the replicates. In a run, the cluster
+    with the best Jaccard index is tested. Cells that the run omits keep their reference label.
+
+    Parameters
+    ----------
+    adata
+        Cells with a stability result and counts: sparse, dense or backed.
+    key
+        The result's key or its reference. It may be omitted when there is one result.
+    sample, condition, groups, paired_by, covariates, annotation
+        As in :func:`scstab.get.composition`.
+    layer
+        The layer of the counts. By default they are found as the pipeline finds them: in a layer,
+        ``.X`` or ``.raw``, or by inverting the normalisation.
+    test
+        ``"voom"`` is limma-voom with TMM factors. ``"conservative_voom"`` has the same fold changes
+        and statistics, and larger p-values that allow for highly variable genes. A function
+        ``(counts, samples)`` receives samples × genes, after the gene filter, and the ``.obs``
+        columns that are constant within each sample. It returns a table indexed by gene, with the
+        columns ``log2_fold`` and ``p``.
+    alpha
+        A gene is significant if its ``q`` is below this.
+    min_cells
+        A sample with fewer of a cluster's cells is excluded from that cluster's test.
+    gene_symbols
+        The ``.var`` column by which tables and plots name the genes.
+    {n_jobs_and_copy}
+
+    Returns
+    -------
+    ``None``, or the copy. It writes ``uns[key]["differential_expression"]``, for
+    :func:`scstab.get.differential_expression`.
+
+    Examples
+    --------
+    >>> import scstab
+    >>> adata = scstab.datasets.blobs()
+    >>> adata.obs["mouse"] = [f"m{cell % 6}" for cell in range(adata.n_obs)]
+    >>> adata.obs["treated"] = adata.obs["mouse"] > "m2"
+    >>> scstab.tl.subsample(adata, n_runs=3, progress=False)
+    >>> scstab.tl.differential_expression(adata, sample="mouse", condition="treated")
+    >>> scstab.get.differential_expression(adata, by="cluster")["n_runs"].tolist()
+    [3, 3, 3, 3]
+    """
+    check_writable_adata(adata, copy)
+    resolve_thread_count(n_jobs)
+    alpha, min_cells = validate_proportion("alpha", alpha), validate_integer("min_cells", min_cells)
+    if not callable(test):
+        validate_choice("test", test, list(MAX_PRIOR_DFS))
+    result = open_result(adata, key, annotation=annotation)
+    design = read_design(
+        adata, sample, condition, groups, paired_by, covariates, all_columns=callable(test)
+    )
+    source, counts = find_counts(adata, layer)
+    var = read_var(adata, source)
+    if gene_symbols is not None:
+        map_gene_symbols(var, gene_symbols)
+    tester = PseudobulkTest(counts, make_gene_names(var), design, test, min_cells)
+    entry = rerun_differential_expression(result, tester, alpha, n_jobs)
+    entry |= encode_settings(tester, alpha, str(source), gene_symbols)
+    columns = sample, condition, *design.nuisance_names
+    name = DifferentialExpression.name
+    return save_analysis(adata, result, name, entry, columns=columns, source=source, copy=copy)
 
 
 @accept_accessors
