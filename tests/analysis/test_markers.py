@@ -88,13 +88,18 @@ def test_scores_equal_scanpy_on_real_data(name, method):
     sort_genes(genes, 2)
     reference, runs = adata.obs["leiden"], scstab.get.partitions(adata)
     assert runs.shape[1] == 2
+    # A gene's score does not depend on other genes, and scanpy takes seconds for all of them.
+    compared_genes = slice(None, None, 1 + adata.n_vars // 3000)
+    subset = anndata.AnnData(adata.X[:, compared_genes], var=adata.var.iloc[compared_genes])
     for run, labels in {"": reference, **runs}.items():
         partition = match_run(result, run) if run else match_reference(result.labels)
         (scores,) = compute_cluster_scores(genes, [partition], MarkerTest(method))
-        expected = compute_scanpy_scores(adata, labels, method=method)
+        expected = compute_scanpy_scores(subset, labels, method=method)
         for code, cluster in enumerate(result.labels.names):
             expected_scores = expected[find_match(reference, labels, cluster)]
-            np.testing.assert_allclose(scores[code], expected_scores, rtol=2e-4, atol=2e-4)
+            np.testing.assert_allclose(
+                scores[code][compared_genes], expected_scores, rtol=2e-4, atol=2e-4
+            )
 
 
 @pytest.mark.parametrize("seed", range(20))

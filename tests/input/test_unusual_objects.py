@@ -83,8 +83,7 @@ def test_missing_labels_score_nan(adata, missing, tool):
     assert len(get.pairs(adata)) == fully_labelled.obs["leiden"].nunique()
 
 
-@pytest.mark.parametrize("suffix", [".h5ad", ".zarr"])
-def test_special_characters_are_saved_and_drawn_literally(adata, tmp_path, suffix):
+def test_special_characters_are_saved_and_drawn_literally(adata, tmp_path):
     names = ["a/b", "a_b", "A/B", "$x^$ & $y_$", "<b>", "=1 + β", ".."]
     adata.obs["leiden"] = adata.obs["leiden"].cat.rename_categories(lambda name: names[int(name)])
     adata.obs["the donor"] = np.array(names)[np.arange(400) % 7]
@@ -94,10 +93,11 @@ def test_special_characters_are_saved_and_drawn_literally(adata, tmp_path, suffi
         partitions=pd.DataFrame(dict.fromkeys(names, adata.obs["the donor"])),
         name="$a^$ b",
     )
-    reloaded = write_and_read(adata, tmp_path / f"cells{suffix}")
-    assert to_plain_values(reloaded) == to_plain_values(adata)
-    assert list(get.runs(reloaded)["value"][:14].sort_values()) == sorted(names * 2)
-    assert len({run.casefold() for run in get.runs(reloaded).index}) == 34
+    for suffix in (".h5ad", ".zarr"):
+        reloaded = write_and_read(adata.copy(), tmp_path / f"cells{suffix}")
+        assert to_plain_values(reloaded) == to_plain_values(adata), suffix
+        assert list(get.runs(reloaded)["value"][:14].sort_values()) == sorted(names * 2)
+        assert len({run.casefold() for run in get.runs(reloaded).index}) == 34
     dollar_texts = [
         text for text in draw_all_plots(reloaded) if "$" in text.get_text() and text.get_visible()
     ]

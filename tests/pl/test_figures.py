@@ -275,8 +275,9 @@ def test_long_labels_cover_no_cells(cluster_count):
         pl.cluster(adata, names[0], show=False)[0],
     ]
     label_count = 0
+    for figure in {ax.figure for ax in axes}:
+        figure.draw_without_rendering()
     for ax in axes:
-        ax.figure.canvas.draw()
         cells = ax.transData.transform(adata.obsm["X_umap"])
         for text in ax.texts:
             if text.get_bbox_patch() and len(text.get_text()) > 5:

@@ -21,6 +21,7 @@ from support import (
     run_tool,
     write_and_read,
 )
+from zarr.storage import MemoryStore
 
 import scstab
 from scstab import Pipeline
@@ -75,8 +76,7 @@ def test_pipeline_is_inferred_before_any_run_and_writes_nothing():
     assert set(adata.uns) == keys
 
 
-@pytest.mark.parametrize("suffix", [".h5ad", ".zarr"])
-def test_pipeline_with_every_kind_of_stage_equals_its_code_after_saving(suffix, tmp_path):
+def test_pipeline_with_every_kind_of_stage_equals_its_code_after_saving(tmp_path):
     adata = make_preprocessed(**STEPS)
     adata.obs["donor, lane"] = adata.obs.pop("donor")
     integrate(adata, "donor, lane")
@@ -85,8 +85,9 @@ def test_pipeline_with_every_kind_of_stage_equals_its_code_after_saving(suffix, 
     inferred = scstab.get.pipeline(adata, "cell_type")
     assert list(inferred)[-5:] == ["harmony", "neighbors", "cluster", "subcluster", "naming"]
     run_tool("subsample", adata, "cell_type", pipeline=evaluate(inferred))
-    stored = scstab.get.pipeline(write_and_read(adata, tmp_path / f"scored{suffix}"))
-    assert evaluate(stored) == stored == inferred
+    for target in (tmp_path / "scored.h5ad", MemoryStore()):
+        stored = scstab.get.pipeline(write_and_read(adata, target))
+        assert evaluate(stored) == stored == inferred, target
 
 
 def test_harmony_column_with_a_comma_makes_the_result_stale():

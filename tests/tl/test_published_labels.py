@@ -19,6 +19,7 @@ from support import (
     to_plain_values,
     write_and_read,
 )
+from zarr.storage import MemoryStore
 
 import scstab
 from scstab import get
@@ -143,7 +144,7 @@ def test_second_object_is_rerun_from_saved_file_alone(two_objects, tmp_path):
     assert to_plain_values(get.runs(reloaded)) == to_plain_values(get.runs(adata))
     assert to_plain_values(t_cells) == before
 
-    recipe = get.recipe(write_and_read(reloaded, tmp_path / "scored.zarr"))["value"]
+    recipe = get.recipe(write_and_read(reloaded, MemoryStore()))["value"]
     assert recipe.xs("n_comps", level="item").to_dict() == {"leiden": 2, "leiden_2": 6}
     assert get.clusters(adata).xs("subsample", level=1)["recovery_rate"].min() >= 0.8
     assert "Step 2" in get.methods(adata)
