@@ -339,13 +339,15 @@ class _StoredCorrection:
 
         runs = list(runs)
         error = measure(*((run, self.corrected) for run in runs))
-        size = measure(*((run, self.uncorrected) for run in runs))
+        excesses = np.array([measure((run, self.uncorrected)) - 1 for run in runs])
+        # The mean alone could lie between two outcomes of the seeds, neither of which is stored.
+        size_error = max(abs(excesses.mean()), np.abs(excesses).min())
         seed_error = measure(*combinations(runs, 2))
         changes = (stage.theta != 2, stage.ridge_lambda not in (None, 1), bool(stage.tol_harmony))
         penalty = _CHANGE_FACTOR ** sum(changes)
         factor = _STATED_SEED_ERROR_FACTOR if self.is_stated else _SEED_ERROR_FACTOR
         limit = min(math.hypot(factor * seed_error, self._margin), _MAX_MATCH_ERROR)
-        is_match = error <= limit and abs(size - 1) <= _SIZE_TOLERANCE
+        is_match = error <= limit and size_error <= _SIZE_TOLERANCE
         return _Trial(stage, error, seed_error, penalty, is_match)
 
 
