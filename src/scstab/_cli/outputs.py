@@ -109,8 +109,8 @@ def _build_tables(summary: ResultSummary, options: Namespace) -> dict[str, pd.Da
 
 def _escape_formulas(table: pd.DataFrame) -> pd.DataFrame:
     """Prefix a quote to text that a spreadsheet would run as a formula. Integers are exempt."""
-    text_columns = table.select_dtypes(exclude=["number", "bool"]).astype(object)
-    return table.assign(**text_columns.map(format_field))
+    text_columns = table.select_dtypes(exclude=["number", "bool"])
+    return table.assign(**text_columns.map(format_field, na_action="ignore"))
 
 
 def _read_manifest(output_directory: Path) -> dict[str, str]:
