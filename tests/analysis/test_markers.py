@@ -33,7 +33,8 @@ from scstab._analyses.markers.ranking import (
     sort_genes,
 )
 from scstab._analyses.runs import match_reference, match_run
-from scstab._input.expression import ExpressionSource, read_genes
+from scstab._input.expression import read_genes
+from scstab._io.slots import ExpressionSource
 from scstab._summary.result import open_analysis, open_result
 
 METHODS = ["wilcoxon", "t-test", "t-test_overestim_var"]

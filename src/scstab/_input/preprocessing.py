@@ -65,12 +65,11 @@ def _read_record(adata: AnnData, key: str) -> stored.PCARecord:
 
 
 def _read_gene_lists(adata: AnnData, var: pd.DataFrame) -> dict[str, np.ndarray]:
-    lists = {}
-    for name, column in var.items():
-        # The leading genes rule out most columns, for which isin is slow.
-        parts = (column.iloc[:100], column)
-        if all((part.isin([True, False]) | part.isna()).all() for part in parts):
-            lists[f"var.{name}"] = column.isin([True]).to_numpy()
+    lists = {
+        f"var.{name}": column.isin([True]).to_numpy()
+        for name, column in var.items()
+        if (column.isin([True, False]) | column.isna()).all()
+    }
     for key in adata.varm:
         if (values := load_dense(adata.varm[key])).ndim == 2 and values.dtype.kind == "f":
             lists[f"varm.{key}"] = np.nan_to_num(values).any(axis=1)
