@@ -9,7 +9,6 @@ from anndata import AnnData
 from matplotlib.axes import Axes
 from matplotlib.collections import PolyCollection
 from matplotlib.colors import to_rgb
-from matplotlib.path import Path
 from scipy.cluster.hierarchy import leaves_list, linkage
 
 from .._core.messages import format_letters
@@ -159,7 +158,7 @@ def _draw_bars(
     spacing = (1 - heights.sum()) / len(heights)
     tops = (heights + spacing).cumsum() - heights - spacing / 2
     colours = [fills.get(name, GREY) for name in sizes.index]
-    corners = Path.unit_rectangle().vertices - (0.5, 0)
+    corners = np.array([(-0.5, 0), (0.5, 0), (0.5, 1), (-0.5, 1)])
     bars = [corners * (_BAR_WIDTH, heights[name]) + (x, tops[name]) for name in sizes.index]
     ax.add_collection(PolyCollection(bars, color=colours, linewidth=0.3, zorder=3))
     style: Kwargs = {"ha": "left" if x else "right", "va": "center", **LITERAL_TEXT}
