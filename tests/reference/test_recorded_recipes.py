@@ -23,6 +23,7 @@ from support import (
     is_same_partition,
     load_clustered_dataset,
     make_adata,
+    preprocess,
     read_dataset,
     run_tool,
 )
@@ -34,12 +35,20 @@ FLAVORS = [{"flavor": "igraph", "n_iterations": 2}, {"flavor": "leidenalg", "n_i
 
 
 @pytest.mark.parametrize(
-    ("name", "flavor"),
-    [("pbmc3k", FLAVORS[0]), ("pbmc3k", FLAVORS[1]), ("synovium_harmony", FLAVORS[0])],
+    ("name", "cell_count", "flavor"),
+    [
+        ("pbmc3k", None, FLAVORS[0]),
+        ("pbmc3k", 900, FLAVORS[1]),  # On all cells each leidenalg call takes seconds.
+        ("synovium_harmony", None, FLAVORS[0]),
+    ],
     ids=str,
 )
-def test_default_call_replays_scanpy_on_real_data(name, flavor):
-    adata = add_leiden(load_clustered_dataset(name), **flavor)
+def test_default_call_replays_scanpy_on_real_data(name, cell_count, flavor):
+    if cell_count is None:
+        adata = load_clustered_dataset(name)
+    else:
+        adata = add_neighbors(preprocess(read_dataset(name)[:cell_count].copy()))
+    add_leiden(adata, **flavor)
     scstab.tl.stability(adata, engine="exact", **NO_PROGRESS)
     scstab.tl.seed(adata, engine="exact", **NO_PROGRESS)
     assert get_params(adata)["reproduced"] == "exactly"
