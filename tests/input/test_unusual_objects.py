@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 import pytest
 from anndata.acc import A
+from natsort import natsorted
 from support import (
     KEY,
     NO_PROGRESS,
@@ -29,6 +30,7 @@ from support import (
 
 import scstab
 from scstab import get
+from scstab._core.labels import encode_labels
 
 RELABELLED = {
     "integers": lambda labels: labels.astype(int) * 10 - 1,
@@ -60,6 +62,11 @@ def test_scores_ignore_label_dtype_and_names(adata, scored, kind):
         run_tool("leave_out", cells)
     assert sorted(get.clusters(adata)["jaccard_min"]) == sorted(get.clusters(scored)["jaccard_min"])
     assert len(scstab.pl.embedding(adata, run="n_pcs_5", show=False)) == 2
+
+
+@pytest.mark.parametrize("names", [["10", "2", "02", "0", "100"], ["10", "2", "-1", "2,1", "b"]])
+def test_labels_without_categories_are_in_natural_order(names):
+    assert encode_labels(np.array(names)).order == natsorted(names)
 
 
 def test_boolean_labels_are_replayed():
