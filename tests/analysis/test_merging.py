@@ -6,8 +6,10 @@ from itertools import combinations
 import numpy as np
 import pandas as pd
 import pytest
+from anndata import AnnData
 from anndata.acc import A
 from legibility import assert_legible
+from sklearn.decomposition import PCA
 from support import (
     NO_PROGRESS,
     add_leiden,
@@ -135,7 +137,7 @@ def score_stored_tests(overclustered, edit_tests):
     adata = with_expression(overclustered)
     scstab.tl.boundaries(adata, "leiden", n_jobs=1)
     entry = adata.uns["leiden_boundaries"]
-    table = entry["table"].assign(p=1.0, p_unadjusted=1.0, explained_by="")
+    table = entry["table"].assign(p=1.0, p_unadjusted=1.0, p_halves=1.0, explained_by="")
     is_inside = (get.boundaries(adata)["verdict"] == "not separated").to_numpy()
     entry["table"] = edit_tests(table, table.index[is_inside][0])
     return adata
@@ -174,6 +176,19 @@ def test_one_replicated_split_leaves_the_joins_of_its_population_to_the_runs(
     assert (
         get.merged(adata, by="runs").groupby(get.merged(adata)[is_affected]).nunique() < 2
     ).all()
+
+
+@pytest.mark.parametrize(("slope", "is_one_group"), [(0, True), (0.2, False), (0.25, False)])
+def test_finely_clustered_gradient_is_not_one_population(slope, is_one_group):
+    generator = np.random.default_rng(0)
+    effects = np.outer(generator.uniform(-1, 1, 400), generator.normal(0, slope, 300))
+    counts = generator.poisson(np.exp(generator.normal(0, 0.5, 300) + effects))
+    adata = AnnData(np.log1p(1e4 * counts / counts.sum(axis=1, keepdims=True), dtype=np.float32))
+    adata.obsm["X_pca"] = PCA(5, random_state=0).fit_transform(adata.X)
+    add_leiden(add_neighbors(adata, use="obsm.X_pca"), resolution=2)
+    scstab.tl.stability(adata, perturbations="subsample", embed="fixed", snc=False, **NO_PROGRESS)
+    assert not (get.boundaries(adata)["q"] < 0.05).any()
+    assert (get.merged(adata).nunique() == 1) == is_one_group
 
 
 def test_join_across_a_continuous_boundary_is_offered_with_its_genes(overclustered):

@@ -357,6 +357,28 @@ def test_column_that_only_varied_runs_read_makes_them_stale(name, stage, column,
     assert set(scstab.get.summary(adata).index) == {"seed", "cluster.resolution"}
 
 
+def test_representation_that_only_a_varied_stage_reads_makes_it_stale(tmp_path):
+    adata = make_clustered()
+    adata.obsm["X_other"] = adata.obsm["X_pca"][:, :5] * np.arange(1, 6)
+    changes = {"neighbors": [Neighbors(use_rep="X_other", n_pcs=5)], "cluster.resolution": [1]}
+    scstab.tl.vary(adata, changes, **NO_PROGRESS)
+    adata = write_and_read(adata, tmp_path / "scored.h5ad")
+    adata.obsm["X_other"] = adata.obsm["X_other"][::-1].copy()
+    with pytest.warns(UserWarning, match="stale.*X_other"):
+        scstab.get.summary(adata)
+    run_tool("seed", adata)
+    assert set(scstab.get.summary(adata).index) == {"seed", "cluster.resolution"}
+
+
+@pytest.mark.parametrize(
+    ("parameter", "value"), [("overall", True), ("min_disp", 1.0), ("use_counts", False)]
+)
+def test_parameter_that_the_gene_rule_ignores_cannot_be_varied(parameter, value):
+    adata = make_clustered(genes={"n_top_genes": 100})
+    with pytest.raises(ValueError, match="No run would depend"):
+        scstab.tl.vary(adata, {f"select_genes.{parameter}": [value]}, **NO_PROGRESS)
+
+
 def test_functions_build_the_graph_and_edit_the_labels(adata):
     def build_graph(cells, recipe):
         return add_neighbors(cells, use=A.obsm["X_pca"]).obsp["connectivities"]

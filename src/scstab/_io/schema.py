@@ -42,6 +42,7 @@ PERTURBATION_FIELDS = {
     "held_fixed": "held_fixed",
     "coordinates": "coordinates",
     "columns": "columns",
+    "representations": "representations",
     "reproduced": "reproduced",
 }
 RUN_SET_KEYS = ("runs", "perturbation", "perturbations", "controls")
@@ -62,7 +63,7 @@ ANALYSIS_KEYS = {"partition", "params", "fingerprints", "runs"}
 """The keys of every analysis in a stability result."""
 BOUNDARY_COLUMNS = (
     *("first", "second", "connectivity", "n_between", "n_side", "replication", "p"),
-    *("p_unadjusted", "explained_by", "genes", "other_genes"),
+    *("p_unadjusted", "p_halves", "explained_by", "genes", "other_genes"),
 )
 BOUNDARY_PARAMS = ("sample", "qc", "layer", "gene_symbols", "random_state", "covariates")
 

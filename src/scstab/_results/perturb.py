@@ -287,6 +287,7 @@ def _describe_plan(
         get_worst_reproduction(plan_outcomes) if any(plan_outcomes) else "",
         plan.coordinates,
         sorted({column for run in plan.runs for column in run.pipeline.list_columns()}),
+        sorted({key for run in plan.runs if (key := run.pipeline.obsm_key)}),
     )
 
 

@@ -47,6 +47,8 @@ class PerturbationInfo(NamedTuple):
     coordinates: str = Coordinates.STORED
     columns: Sequence[str] = []
     """The ``.obs`` columns that the stages of its runs read."""
+    representations: Sequence[str] = []
+    """The ``.obsm`` entries from which its runs start."""
 
 
 def build_run_table(rows: Mapping[str, Mapping[str, Any]]) -> pd.DataFrame:

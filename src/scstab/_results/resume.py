@@ -54,9 +54,10 @@ def select_reusable_runs(
 
 
 def list_alternative_representations(result: Result, *perturbations: str) -> set[str]:
-    """Return the stored representations that these runs used in place of the reference's."""
-    runs = result.runs.loc[result.list_runs(*perturbations)]
-    return set(runs["value"][runs["parameter"].isin(["use_rep", "neighbors.use_rep"])])
+    """Return the stored representations that these runs used, perhaps besides the reference's."""
+    runs, infos = result.runs.loc[result.list_runs(*perturbations)], result.perturbation_info
+    keys = (infos[name].representations for name in perturbations if name in infos)
+    return set(runs["value"][runs["parameter"] == "use_rep"]).union(*keys)
 
 
 def _drop_stale_perturbations(previous: Result, names: list[str]) -> list[str]:

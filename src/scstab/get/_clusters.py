@@ -308,8 +308,9 @@ def merged(
         The scored cells, and a result's key or its reference.
     by
         ``"runs"`` joins two groups if one is not reproducible and the runs cluster them together,
-        which also joins real cell types. ``"evidence"`` joins only across unsupported boundaries:
-        where ``"runs"`` does, and throughout a group of ``"gaps"`` in which no split replicates.
+        which also joins real cell types. ``"evidence"`` joins across unsupported boundaries: where
+        ``"runs"`` does, and throughout a group of ``"gaps"`` in which no split replicates, neither
+        of adjacent clusters nor of the whole group in two.
         ``"gaps"`` joins all adjacent clusters that :func:`boundaries` finds not separated.
     min_jaccard, min_recovery
         As in :func:`clusters`.

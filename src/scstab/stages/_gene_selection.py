@@ -225,6 +225,18 @@ class SelectGenes(Stage):
     def list_columns(self) -> list[str]:
         return [self.batch_key] if self.batch_key else []
 
+    def list_effective_parameters(self) -> list[str]:
+        if self.is_fixed:
+            return ["n_top_genes", "exclude", "include", "genes", "subset"]
+        is_effective = {
+            "overall": self.min_batches is not None,
+            "use_counts": self.flavor in COUNT_FLAVORS,
+            "filter_unexpressed_genes": self.flavor in DISPERSION_FLAVORS and not self.batch_key,
+            **dict.fromkeys(CUTOFF_NAMES, self.n_top_genes is None),
+            "genes": self.n_top_genes is None,
+        }
+        return [name for name in self.parameters if is_effective.get(name, True)]
+
     def list_recipe_rows(self) -> Parameters:
         rows = {
             name: row

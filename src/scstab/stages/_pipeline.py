@@ -130,6 +130,13 @@ class Pipeline(Mapping[str, Stage]):
         return self.select(list(self)[len(self.preprocessing) :])
 
     @property
+    def obsm_key(self) -> str | None:
+        """The key of the stored coordinates from which the stages start, if they do."""
+        if self.preprocessing:
+            return getattr(self.get("input"), "obsm_key", None)
+        return self.recipe.use_rep
+
+    @property
     def is_random(self) -> bool:
         """Whether the coordinates depend on a seed."""
         return any(stage.is_random for stage in self.preprocessing.values())

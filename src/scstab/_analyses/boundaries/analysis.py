@@ -145,7 +145,7 @@ class BoundaryAnalysis(ClusterEvidence):
                 for clusters in self.merging.groups["clusters"]
                 if not set(clusters).isdisjoint(names)
             ]
-            yield f"Merge {_format_short_list(groups)}: the splits within do not replicate."
+            yield f"Merge {_format_short_list(groups)}: no split of adjacent members replicates."
         if names := self._list_clusters("merge unless"):
             _, (partner,), genes = self.advice[names[0]]
             yield (

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
+from scipy.sparse.csgraph import connected_components
 from scipy.special import xlogy
 
 from ..._core.errors import UnsupportedError
@@ -102,6 +103,12 @@ def judge_separation(
         density_z=minimum.z_score,
         verdict=pd.array(verdicts, "str"),
     )
+
+
+def find_density_groups(labels: Labels, pairs: pd.DataFrame) -> np.ndarray:
+    """Return each cluster's connected component, over the adjacent pairs that are not separated."""
+    adjacency = build_pair_mask(labels, pairs[pairs["verdict"] == Separation.NOT_SEPARATED])
+    return connected_components(adjacency, directed=False)[1]
 
 
 def _limit_dimensions(coordinates: np.ndarray) -> np.ndarray:

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 from anndata import AnnData
 from scipy import sparse
+from scipy.sparse.csgraph import laplacian
 
 from ..._core.arrays import compute_digest, load_dense, load_into_memory
 from ..._core.errors import UnsupportedError
@@ -30,7 +31,7 @@ from ..._io.slots import ExpressionSource, list_matrices, read_column, read_sett
 from ..._results.result import Result
 from ..runs import adjust_p_values
 from .artefacts import Covariate
-from .density import judge_separation
+from .density import MAX_DENSITY_RATIO, find_density_groups, judge_separation
 from .split_test import (
     MAX_CELLS_PER_CLUSTER,
     ClusterExpression,
@@ -44,6 +45,7 @@ ALPHA = 0.05
 _MIN_CELLS_FOR_POWER, _MIN_P_WITHOUT_POWER = 30, 0.5
 """A smaller cluster's split may fail for lack of cells. It needs this p and no density minimum."""
 _LISTED_GENE_COUNT = 5
+_AXIS_COUNT = 3
 _UNTESTED = {
     **dict.fromkeys(("replication", "p", "p_unadjusted"), np.nan),
     **dict.fromkeys(("explained_by", "genes", "other_genes"), ""),
@@ -80,7 +82,7 @@ def add_split_tests(
 ) -> pd.DataFrame:
     """Add the stored columns of the split test to the table of ``count_pairs``."""
     if expression is None or pairs.empty:
-        return pairs.assign(**_UNTESTED)
+        return pairs.assign(**_UNTESTED, p_halves=np.nan)
     codes = labels.codes[expression.cells]
     rows = {code: np.flatnonzero(codes == code) for code in np.unique(pairs[["first", "second"]])}
     clusters = {
@@ -108,13 +110,59 @@ def add_split_tests(
         return test.replication, np.maximum(test.p, unadjusted.p), unadjusted.p, column, *names
 
     tests = map_in_threads(test_pair, pairs[["first", "second"]].to_numpy(), n_jobs)
-    return pairs.join(pd.DataFrame(tests, pairs.index, list(_UNTESTED)))
+    pairs = pairs.join(pd.DataFrame(tests, pairs.index, list(_UNTESTED)))
+    return pairs.assign(p_halves=_test_halves(pairs, labels, expression, covariates, seed))
+
+
+def _test_halves(
+    pairs: pd.DataFrame,
+    labels: Labels,
+    expression: SampledExpression,
+    covariates: Sequence[Covariate],
+    seed: int,
+) -> pd.Series:
+    """Return, per pair, the p-value of splitting its whole density group in two.
+
+    The ends of a finely clustered gradient differ even if no adjacent clusters do. The value is NaN
+    for a pair between two groups, and in a group in which some adjacent clusters differ.
+    """
+    sizes = np.array(list(labels.count_cells().values()))
+    groups = find_density_groups(labels, judge_separation(pairs, sizes, MAX_DENSITY_RATIO))
+    samples = [item.values[expression.cells] for item in covariates if item.kind == "sample"]
+    order = np.random.default_rng(seed).permutation(len(expression.cells))
+    codes = labels.codes[expression.cells[order]]
+
+    def test_split(*sides: np.ndarray) -> float:
+        rows = [order[np.isin(codes, side)][:MAX_CELLS_PER_CLUSTER] for side in sides]
+        first, second = (
+            ClusterExpression.from_matrix(expression.values[x], expression.depths[x]) for x in rows
+        )
+        return run_split_test(first, second, [x[np.concatenate(rows)] for x in samples], seed).p
+
+    p_values = pd.Series(np.nan, pairs.index)
+    inside = pairs.assign(q=adjust_p_values(pairs["p"].to_numpy(float)))
+    inside = inside[groups[pairs["first"]] == groups[pairs["second"]]]
+    for _, members in inside.groupby(groups[inside["first"]]):
+        if not (members["q"] < ALPHA).any():
+            splits = [test_split(*sides) for sides in _bisect_clusters(members)]
+            p_values[members.index] = np.minimum(1, len(splits) * np.min(splits))
+    return p_values
+
+
+def _bisect_clusters(pairs: pd.DataFrame) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return the codes in each half of connected clusters, along each of their longest axes."""
+    codes, ends = np.unique(pairs[["first", "second"]].to_numpy().T, return_inverse=True)
+    weights = np.zeros((len(codes),) * 2)
+    weights[*ends] = pairs["connectivity"]
+    vectors = np.linalg.eigh(laplacian(weights + weights.T, normed=True))[1]
+    orders = codes[np.argsort(vectors[:, 1 : 1 + _AXIS_COUNT].T)]
+    return [(order[: len(codes) // 2], order[len(codes) // 2 :]) for order in orders]
 
 
 def classify_evidence(
     stored: pd.DataFrame, names: Sequence[str], sizes: np.ndarray, max_density_ratio: float
 ) -> pd.DataFrame:
-    """Return the codes and the ``TABLE_COLUMNS``. ``names`` and ``sizes`` are by code."""
+    """Return codes, ``p_halves`` and ``TABLE_COLUMNS``. ``names`` and ``sizes`` are by code."""
     table = judge_separation(stored.reset_index(drop=True), sizes, max_density_ratio)
     q_values, unadjusted_q_values = map(
         adjust_p_values, table[["p", "p_unadjusted"]].to_numpy(float).T
@@ -144,7 +192,7 @@ def classify_evidence(
         },
     }
     table = table.assign(q=q_values, mixed=np.nan, **texts).astype(dict.fromkeys(texts, "str"))
-    return table[["first", "second", *TABLE_COLUMNS]]
+    return table[["first", "second", "p_halves", *TABLE_COLUMNS]]
 
 
 _MAX_LOG_VALUE = 50

@@ -6,16 +6,19 @@ from typing import NamedTuple
 import numpy as np
 import pandas as pd
 from scipy import sparse
-from scipy.sparse.csgraph import connected_components
 
 from ..._core.arguments import validate_proportion
 from ..._core.errors import UnsupportedError
 from ..._core.labels import Labels
-from ..._core.states import Separation
 from ..._results.recovery import RecoveryThresholds, summarize_recovery
 from ..._results.result import Result
 from ...metrics._contingency import ContingencyTable
-from .density import build_indicator_matrix, build_pair_mask, check_cluster_count
+from .density import (
+    build_indicator_matrix,
+    build_pair_mask,
+    check_cluster_count,
+    find_density_groups,
+)
 from .evidence import ALPHA, Evidence
 
 MIN_COCLUSTERING = 0.15
@@ -74,12 +77,6 @@ def label_groups(labels: Labels, groups: np.ndarray) -> pd.Categorical:
     return pd.Categorical.from_codes(
         positions[labels.codes], pd.Index([*codes_by_name], dtype="str")
     )
-
-
-def find_density_groups(labels: Labels, pairs: pd.DataFrame) -> np.ndarray:
-    """Return each cluster's connected component, over the adjacent pairs that are not separated."""
-    adjacency = build_pair_mask(labels, pairs[pairs["verdict"] == Separation.NOT_SEPARATED])
-    return connected_components(adjacency, directed=False)[1]
 
 
 def merge_by_density(labels: Labels, pairs: pd.DataFrame) -> pd.Categorical:
@@ -141,12 +138,14 @@ class Merger:
     ) -> Merging:
         """Join across ``evidence`` only: where the runs do, and throughout one population.
 
-        One population is a group of ``find_density_groups`` in which no split replicates. There the
-        runs may reproduce a division by depth, and a few small clusters are undetermined by chance.
+        One population is a group of ``find_density_groups`` in which no split replicates, neither
+        of adjacent clusters nor of the whole group. There the runs may reproduce a division by
+        depth, and a few small clusters are undetermined by chance.
         """
         labels, codes = self._result.labels, pairs[["first", "second"]].to_numpy(int).T
         group, other_group = find_density_groups(labels, pairs)[codes]
         replicates = (pairs["q"] < ALPHA) | (pairs["evidence"] == Evidence.TECHNICAL)
+        replicates |= ~(pairs["p_halves"] >= ALPHA)
         is_inside = group == other_group
         is_one_population = is_inside & ~np.isin(group, group[is_inside & replicates])
         has_evidence = pairs["evidence"].isin(evidence)
