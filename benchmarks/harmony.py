@@ -24,7 +24,7 @@ from sklearn.cluster import KMeans
 from scstab._inference.harmony import infer_harmony
 from scstab.stages import Cells, Harmony
 
-SEEDS, OTHER_SEEDS = range(2000, 2105), range(4000, 4100)
+SEEDS, OTHER_SEEDS = range(2000, 2105), range(5000, 5100)
 """The method was shaped on other seeds."""
 DESIGNS = {
     "ifnb": [

@@ -30,6 +30,7 @@ _COLUMN_PENALTY = 0.001
 """Each column adds this to the misfit, so that one without an effect is left out."""
 _MISFIT_TOLERANCE = 0.02
 """Stated columns this near the lowest misfit are not contradicted."""
+_MAX_EXCESS_MISFIT = 0.15
 _MAX_DECISIVE_MISFIT = 0.6
 """Above it, batch effects are so weak that the first match may be of another implementation."""
 _MAX_GROUP_SIZE, _MAX_DIRECTION_RATIO = 500, 1.1
@@ -166,7 +167,20 @@ class _StoredCorrection:
         limit = math.hypot(_STATED_SEED_ERROR_FACTOR * trial.seed_error, self._margin)
         if not trial.is_match and trial.error <= limit:  # one pair gives a noisy seed error
             trial = self.run_trial(trial.stage, _CONFIRMATION_SEEDS)
-        return trial if trial.is_match else None
+        return trial if trial.is_match and self._fits_like_runs(trial.stage) else None
+
+    def _fits_like_runs(self, stage: Harmony) -> bool:
+        """Return whether Harmony's last step fits the stored correction as it fits a run's.
+
+        Where seeds differ by as much as the correction, this tells more than their distance does.
+        """
+        runs = (stage.reseed(seed).apply(self._cells).coordinates for seed in _TRIAL_SEEDS)
+        corrections = (
+            _StoredCorrection(self.uncorrected, np.asarray(run), self.obs, self.n_jobs)
+            for run in runs
+        )
+        limit = self._get_misfit(stage.batch) - _MAX_EXCESS_MISFIT
+        return limit <= 0 or any(other._get_misfit(stage.batch) >= limit for other in corrections)
 
     def _is_affine(self, batch: list[str]) -> bool:
         """Return whether each batch's columns are only shifted and scaled, as by ComBat."""
