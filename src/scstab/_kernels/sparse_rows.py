@@ -15,23 +15,11 @@ class ScaledRows(NamedTuple):
     rows: np.ndarray
     factors: np.ndarray
 
-    def select_rows(self, row_mask: np.ndarray) -> ScaledRows:
-        return ScaledRows(self.matrix, self.rows[row_mask], self.factors[row_mask])
-
     def sum_columns(self, limits: np.ndarray | None = None) -> tuple[np.ndarray, np.ndarray]:
         """Return each column's sum and sum of squares, with its values clipped at ``limits``."""
-        if limits is None:
-            limits = np.full(self.matrix.shape[1], np.finfo(float).max)
-        sums = _sum_columns(*self._get_arrays(), limits)
-        return sums[:, 0], sums[:, 1]
-
-    def compute_moments(self) -> tuple[np.ndarray, np.ndarray]:
-        """Return each column's mean and its variance, with one degree of freedom removed."""
-        sums, squares = self.sum_columns()
-        means = sums / len(self.rows)
-        deviations = squares - sums * means
-        deviations[deviations <= 1e-12 * squares] = 0  # rounding error in a constant column
-        return means, deviations / max(1, len(self.rows) - 1)
+        sums = np.zeros(self.matrix.shape[1], complex)
+        _sum_columns(*self._get_arrays(), limits, sums)
+        return sums.real, sums.imag
 
     def extract_columns(self, column_mask: np.ndarray) -> sparse.csr_matrix:
         """Return a float32 copy of the columns in ``column_mask``."""
@@ -77,17 +65,17 @@ def _sum_columns(
     values: np.ndarray,
     rows: np.ndarray,
     factors: np.ndarray,
-    limits: np.ndarray,
-) -> np.ndarray:
-    sums = np.zeros((len(limits), 2))
+    limits: np.ndarray | None,
+    sums: np.ndarray,
+) -> None:
+    """A complex number holds the sum and the sum of squares, which one addition then updates."""
     for index, row in enumerate(rows):
         factor = factors[index]
         for entry in range(starts[row], starts[row + 1]):
-            column = columns[entry]
-            value = min(values[entry] * factor, limits[column])
-            sums[column, 0] += value
-            sums[column, 1] += value * value
-    return sums
+            column, value = columns[entry], values[entry] * factor
+            if limits is not None:
+                value = min(value, limits[column])
+            sums[column] += complex(value, value * value)
 
 
 @kernel
@@ -103,13 +91,15 @@ def _extract_columns(
     output_starts: np.ndarray,
 ) -> None:
     """Write every entry, and advance only past the kept ones, so that no branch is mispredicted."""
-    position = 0
+    position = np.uint64(0)
     for index, row in enumerate(rows):
-        factor = factors[index]
+        first = position
         for entry in range(starts[row], starts[row + 1]):
             column = new_columns[columns[entry]]
-            output_values[position], output_columns[position] = values[entry] * factor, column
-            position += column >= 0
+            output_values[position], output_columns[position] = values[entry], column
+            position += np.uint64(column >= 0)
+        for entry in range(first, position):
+            output_values[entry] *= factors[index]
         output_starts[index + 1] = position
 
 

@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field, fields, replace
+from functools import cache, cached_property
+from types import NoneType
 from typing import Any, ClassVar, Self
 
 from .._core.messages import quote_names
@@ -37,7 +39,8 @@ class Stage:
 
     def __post_init__(self) -> None:
         for name, value in self.parameters.items():
-            object.__setattr__(self, name, _freeze_value(value))
+            if type(value) not in (int, float, bool, str, NoneType):
+                object.__setattr__(self, name, _freeze_value(value))
 
     def __init_subclass__(cls) -> None:
         cls.__repr__ = Stage.__repr__  # type: ignore[method-assign]  # dataclass would replace it
@@ -82,7 +85,7 @@ class Stage:
     @property
     def parameters(self) -> dict[str, Any]:
         """The value of each parameter."""
-        return {item.name: getattr(self, item.name) for item in fields(self) if item.compare}
+        return {name: getattr(self, name) for name in _list_parameter_names(type(self))}
 
     def get_source(self, parameter: str) -> Source:
         """Return the origin of ``parameter``."""
@@ -98,6 +101,11 @@ class Stage:
             for name, value in self.parameters.items()
             if value is not None and value != ()
         }
+
+    @cached_property
+    def _recipe_rows(self) -> Parameters:
+        """Cached, since the pipelines of all runs share most of their stages."""
+        return self.list_recipe_rows()
 
     def replace(self, **changes: Any) -> Self:
         """Return a copy with other parameters, which then count as stated."""
@@ -123,6 +131,11 @@ def register[StageType: type[Stage]](stage_type: StageType) -> StageType:
     """Decorate a stage type, so that it is inferred, and restored from a stored result."""
     STAGE_TYPES[stage_type.__name__] = stage_type
     return stage_type
+
+
+@cache
+def _list_parameter_names(stage_type: Any) -> list[str]:
+    return [item.name for item in fields(stage_type) if item.compare]
 
 
 def _freeze_value(value: Any) -> Any:

@@ -156,8 +156,9 @@ class Expression:
             return values.sum(axis=0, dtype=float), np.einsum(
                 "ij,ij->j", values, values, dtype=float
             )
-        all_limits = np.full(len(linear.column_mask), np.finfo(float).max)
+        all_limits = None
         if limits is not None:
+            all_limits = np.zeros(len(linear.column_mask))
             all_limits[linear.column_mask] = limits
         sums, squares = linear._get_scaled_rows().sum_columns(all_limits)
         return sums[linear.column_mask], squares[linear.column_mask]

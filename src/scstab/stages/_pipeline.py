@@ -110,9 +110,7 @@ class Pipeline(Mapping[str, Stage]):
 
     def list_recipe_rows(self) -> Parameters:
         """Return the flat view of all parameters, with their sources."""
-        return {
-            name: row for stage in self.values() for name, row in stage.list_recipe_rows().items()
-        }
+        return {name: row for stage in self.values() for name, row in stage._recipe_rows.items()}
 
     @cached_property
     def recipe(self) -> Recipe:
