@@ -29,7 +29,7 @@ from scipy import sparse
 from scipy.stats import false_discovery_control, ttest_ind_from_stats
 
 import scstab
-from scstab._analyses.boundaries.evidence import ALPHA, add_split_tests, read_sampled_expression
+from scstab._analyses.boundaries.evidence import ALPHA, read_sampled_expression, run_pair_tests
 from scstab._core.labels import encode_labels
 from scstab._kernels.principal_components import compute_pca
 
@@ -89,7 +89,7 @@ def count_replicated_subsets(adata: AnnData, labels: str, pairs: pd.DataFrame) -
     codes = pd.Index(subset.names).get_indexer
     table = pd.DataFrame({"first": codes(pairs["cluster"]), "second": codes(pairs["other"])})
     expression = read_sampled_expression(adata, subset, None, None, 0)
-    p_values = add_split_tests(table, subset, expression, [], n_jobs=1)["p"].fillna(1)
+    p_values = run_pair_tests(table, subset, expression, [], n_jobs=1)["p"].fillna(1)
     return (false_discovery_control(p_values) < ALPHA).sum() if len(pairs) else 0
 
 

@@ -83,6 +83,19 @@ def add_split_tests(
     """Add the stored columns of the split test to the table of ``count_pairs``."""
     if expression is None or pairs.empty:
         return pairs.assign(**_UNTESTED, p_halves=np.nan)
+    pairs = pairs.join(run_pair_tests(pairs, labels, expression, covariates, seed, n_jobs))
+    return pairs.assign(p_halves=_test_halves(pairs, labels, expression, covariates, seed))
+
+
+def run_pair_tests(
+    pairs: pd.DataFrame,
+    labels: Labels,
+    expression: SampledExpression,
+    covariates: Sequence[Covariate],
+    seed: int = 0,
+    n_jobs: int | None = None,
+) -> pd.DataFrame:
+    """Return the split test of the clusters ``first`` and ``second`` of each row."""
     codes = labels.codes[expression.cells]
     rows = {code: np.flatnonzero(codes == code) for code in np.unique(pairs[["first", "second"]])}
     clusters = {
@@ -110,8 +123,7 @@ def add_split_tests(
         return test.replication, np.maximum(test.p, unadjusted.p), unadjusted.p, column, *names
 
     tests = map_in_threads(test_pair, pairs[["first", "second"]].to_numpy(), n_jobs)
-    pairs = pairs.join(pd.DataFrame(tests, pairs.index, list(_UNTESTED)))
-    return pairs.assign(p_halves=_test_halves(pairs, labels, expression, covariates, seed))
+    return pd.DataFrame(tests, pairs.index, list(_UNTESTED))
 
 
 def _test_halves(
