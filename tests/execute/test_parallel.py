@@ -37,6 +37,7 @@ from support import (
 
 import scstab
 from scstab._execute import fast, replay
+from scstab._execute.runner import ProgressBar
 from scstab._kernels import neighbors
 from scstab.stages import _clustering
 
@@ -233,6 +234,20 @@ def test_worker_threads_stop_after_failure(adata, monkeypatch, failure):
         scstab.tl.subsample(adata, n_runs=200, n_jobs=2)
     assert len(started) < 20
     assert not [thread for thread in set(threading.enumerate()) - before if "worker" in thread.name]
+
+
+def test_interrupt_while_the_bar_is_drawn_blocks_no_other_thread(monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    with ProgressBar("first", 1, True) as progress, monkeypatch.context() as patch:
+        patch.setattr(progress, "display", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            progress.refresh()
+    thread = threading.Thread(target=ProgressBar, args=("second", 1, False), daemon=True)
+    thread.start()
+    thread.join(30)
+    assert not thread.is_alive()
 
 
 def test_unrelated_thread_pool_is_not_joined(adata, monkeypatch):

@@ -29,9 +29,15 @@ class ProgressBar(tqdm):
     """A progress bar that leaves no monitor thread behind. In a notebook it is a widget."""
 
     monitor_interval = 0
+    _lock = threading.RLock()  # tqdm's own is acquired in several steps, which Ctrl-C can separate
 
     def __init__(self, name: str, total: int | None, shown: bool, unit: str = "run") -> None:
         super().__init__(desc=name, total=total, unit=unit, disable=not shown)
+
+    def refresh(self, *_: Any, **__: Any) -> None:
+        """Unlike tqdm, release the lock after an interrupt, since other threads would deadlock."""
+        with self._lock:
+            super().refresh(nolock=True)
 
 
 def execute_runs(

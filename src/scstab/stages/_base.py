@@ -85,7 +85,8 @@ class Stage:
     @property
     def parameters(self) -> dict[str, Any]:
         """The value of each parameter."""
-        return {name: getattr(self, name) for name in _list_parameter_names(type(self))}
+        stage_type: Any = type(self)
+        return {name: getattr(self, name) for name in _list_parameter_names(stage_type)}
 
     def get_source(self, parameter: str) -> Source:
         """Return the origin of ``parameter``."""
