@@ -9,6 +9,7 @@ from scipy import sparse
 
 from .._core.recipe import Recipe
 from .._core.threads import SERIAL_BLAS
+from .._inference.stored import StoredData
 from .._kernels.principal_components import compute_principal_axes
 from .._runs.runs import Run
 from ..stages._cells import Cells
@@ -34,6 +35,8 @@ class Dataset:
     """Return the integer codes of an ``.obs`` column. Only bbknn graphs need it."""
     load_cells: Callable[[Pipeline], Cells] | None = None
     """Return all cells as the ``input`` of these stages gives them."""
+    read_stored_data: Callable[[], StoredData] | None = None
+    """Return the source of ``load_cells``, so that an inference shares its loaded input."""
     preprocessors: dict[Hashable, Any] = field(default_factory=dict)
     """The loaded cells and shared outputs of each ``input``. Copies of the dataset share them."""
     keeps_subsets: bool = False

@@ -63,6 +63,8 @@ class StoredData(NamedTuple):
     log_base: float | None
     hvg_flavor: str | None
     hvg_batch_count: int
+    last_input: dict[Input, Cells]
+    """The most recently loaded input, which the runs need again after its inference."""
 
 
 def load_cells(stored: StoredData, pipeline: Pipeline) -> Cells:
@@ -87,7 +89,10 @@ def load_cells(stored: StoredData, pipeline: Pipeline) -> Cells:
         coordinates = np.zeros((stored.cell_count, stored.widths[source.obsm_key]), np.float32)
         coordinates[stored.rows] = stored.read_coordinates(source.obsm_key)
         return cells.replace(coordinates=coordinates)
-    cells = _add_expression(stored, source, cells)
+    if source not in stored.last_input:
+        stored.last_input.clear()
+        stored.last_input[source] = _add_expression(stored, source, cells)
+    cells = stored.last_input[source].replace(obs=cells.obs)
     for name, stage in pipeline.items():
         if isinstance(stage, SelectGenes):
             _check_gene_lists(name, stage, cells)

@@ -1,5 +1,6 @@
 """Give the engines lazy access to an AnnData."""
 
+from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
@@ -26,6 +27,7 @@ def make_dataset(
     adata: AnnData, recipe: Recipe, clustered_mask: np.ndarray, n_jobs: int | None
 ) -> Dataset:
     select_user_slots = cache(partial(_select_user_slots, adata))
+    read_stored = cache(partial(read_stored_data, adata))
     return Dataset(
         recipe,
         clustered_mask,
@@ -34,17 +36,18 @@ def make_dataset(
         read_adata=lambda run: select_user_slots(_starts_with_function(run.preprocessing)),
         n_jobs=n_jobs,
         read_batches=lambda column: read_labels(adata, column, "graph_batch").codes,
-        load_cells=partial(load_pipeline_cells, adata),
+        load_cells=partial(load_pipeline_cells, adata, read_stored),
+        read_stored_data=read_stored,
     )
 
 
 def load_pipeline_cells(
-    adata: AnnData, pipeline: Pipeline, stored: StoredData | None = None
+    adata: AnnData, read_stored: Callable[[], StoredData], pipeline: Pipeline
 ) -> Cells:
     """Return all cells with every user column, since a perturbed stage may read any."""
     if _starts_with_function(pipeline):
         return Cells(np.arange(adata.n_obs), read_user_obs(adata))
-    cells = load_cells(stored or read_stored_data(adata), pipeline)
+    cells = load_cells(read_stored(), pipeline)
     return cells.replace(obs=read_user_obs(adata))
 
 

@@ -45,6 +45,7 @@ def read_stored_data(
         log_base=None if log_record is None else float(read_setting(log_record, "base") or np.e),
         hvg_flavor=read_setting(records.uns.get("hvg", {}), "flavor"),
         hvg_batch_count=0 if batch_counts is None else int(batch_counts.fillna(0).max()),
+        last_input={},
     )
 
 

@@ -65,8 +65,9 @@ def resolve_preprocessing(
     if recipe.use_rep is None:
         return Preprocessing(fixed_reason="the clustered representation is unknown")
     batch = batch or saved.list_stated_batches()
+    assert dataset.read_stored_data is not None
     stages, reason, is_exact = infer_preprocessing(
-        read_stored_data(adata), recipe.use_rep, recipe.n_pcs, batch=batch, n_jobs=dataset.n_jobs
+        dataset.read_stored_data(), recipe.use_rep, recipe.n_pcs, batch=batch, n_jobs=dataset.n_jobs
     )
     preprocessing = Preprocessing(
         stages, reason, failure="" if is_exact else _find_failure(reference, stages, dataset)
@@ -190,7 +191,7 @@ def _prepare_subclusterer(
         preprocessing = preprocessing._replace(stages=stages, fixed_reason=inference.fixed_reason)
         preprocessing = add_fingerprint(adata, preprocessing)
         step = step.replace_preprocessing(preprocessing)
-    load_cells = partial(load_pipeline_cells, adata, stored=stored)
+    load_cells = partial(load_pipeline_cells, adata, lambda: stored)
     dataset = replace(dataset, load_cells=load_cells, preprocessors={}, keeps_subsets=False)
     source = preprocessing.stages["input"]
     is_confined = isinstance(source, Input) and source.obsm_key is not None
